@@ -1,0 +1,231 @@
+//! msprobe's `config.json`, with a few keys of our own.
+
+mod numbers;
+mod table;
+
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value as Json};
+
+pub use numbers::NumberSet;
+use table::Table;
+
+const MIB: f64 = (1 << 20) as f64;
+const MAX_FILE_BYTES: u64 = 16 << 20;
+/// msprobe's other tasks. Their sections may stay in a file, but they cannot be chosen.
+const OTHER_TASKS: [&str; 7] =
+    ["acc_check", "diff_check", "nan_check", "overflow_check", "run_ut", "grad_probe", "free_benchmark"];
+
+#[derive(Debug, thiserror::Error)]
+pub enum ConfigError {
+    #[error("cannot read the config file {path}: {cause}")]
+    Unreadable { path: PathBuf, cause: String },
+    #[error("config key \"{key}\": {problem}")]
+    Key { key: String, problem: String },
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Task {
+    #[default]
+    Statistics,
+    Tensor,
+    Structure,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Level {
+    L0,
+    #[default]
+    L1,
+    #[serde(rename = "mix")]
+    Mix,
+    #[serde(rename = "debug")]
+    Debug,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+pub enum RiskLevel {
+    #[default]
+    All,
+    Focus,
+    Core,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum SummaryMode {
+    #[default]
+    Statistics,
+    Md5,
+    Xor,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DataMode {
+    All,
+    Forward,
+    Backward,
+    Input,
+    Output,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Precision {
+    Low,
+    High,
+}
+
+/// Cuts one axis of each tensor before it is summarised.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Slice {
+    #[serde(default)]
+    pub dim: i64,
+    #[serde(default)]
+    pub begin: i64,
+    pub end: Option<i64>,
+    /// Cut only where the axis has this length.
+    pub size: Option<u64>,
+}
+
+/// Where a config comes from.
+#[derive(Clone, Debug, Default)]
+pub struct ConfigSource {
+    pub file: Option<PathBuf>,
+    /// Top-level keys that replace the file's.
+    pub overrides: Map<String, Json>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub task: Task,
+    pub level: Level,
+    /// Absolute, so that the host may change its working directory.
+    pub dump_path: PathBuf,
+    pub ranks: NumberSet,
+    pub steps: NumberSet,
+    pub risk_level: RiskLevel,
+    pub with_stacks: bool,
+    /// If present, the file is read again whenever it changes.
+    pub dump_enable: Option<bool>,
+    pub enable_dataloader: bool,
+    pub queue_bytes: usize,
+    pub max_bytes: Option<u64>,
+    pub compress_tensors: bool,
+    pub scope: Option<[String; 2]>,
+    pub list: Vec<String>,
+    pub tensor_list: Vec<String>,
+    pub data_mode: Vec<DataMode>,
+    pub summary_mode: SummaryMode,
+    pub slices: Vec<Slice>,
+}
+
+impl ConfigSource {
+    pub fn load(&self) -> Result<Config, ConfigError> {
+        let mut keys = self.file.as_deref().map(read_object).transpose()?.unwrap_or_default();
+        if self.file.is_none() {
+            keys.insert("dump_path".into(), "dump_path".into());
+        }
+        keys.extend(self.overrides.clone());
+        Config::from_table(Table::new(keys))
+    }
+
+    pub(crate) fn modified(&self) -> Option<(SystemTime, u64)> {
+        let metadata = self.file.as_ref()?.metadata().ok()?;
+        Some((metadata.modified().ok()?, metadata.len()))
+    }
+}
+
+fn read_object(path: &Path) -> Result<Map<String, Json>, ConfigError> {
+    let unreadable = |cause: String| ConfigError::Unreadable { path: path.into(), cause };
+    if path.metadata().is_ok_and(|metadata| metadata.len() > MAX_FILE_BYTES) {
+        return Err(unreadable("it is larger than 16 MiB".into()));
+    }
+    let text = std::fs::read_to_string(path).map_err(|error| unreadable(error.to_string()))?;
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|error| unreadable(format!("it is not one JSON object: {error}")))
+}
+
+impl Config {
+    fn from_table(mut top: Table) -> Result<Self, ConfigError> {
+        top.refuse_values("task", &OTHER_TASKS, "the tasks are statistics, tensor and structure")?;
+        top.refuse_values("level", &["L2"], "the levels are L0, L1, mix and debug")?;
+        top.refuse_key("load")?;
+        let task: Task = top.take("task")?.unwrap_or_default();
+        let mut section = top.section(&spelling(task))?;
+        top.pass_over(["statistics", "tensor", "structure"].into_iter().chain(OTHER_TASKS));
+        section.refuse_key("request_id")?;
+        section.refuse_key("bench_path")?;
+        section.pass_over(["diff_nums"]);
+        // Checked, but they change nothing: writing is always deferred, sums are always wide,
+        // and operators of every namespace are recorded.
+        top.take::<bool>("async_dump")?;
+        top.take::<Precision>("precision")?;
+        top.take::<Vec<String>>("custom_op_namespaces")?;
+
+        let dump_path: PathBuf = top.take("dump_path")?.ok_or_else(|| top.error("dump_path", "it is required"))?;
+        let scope = names(&mut section, "scope")?;
+        let data_mode: Vec<DataMode> = section.take("data_mode")?.unwrap_or_default();
+        if data_mode.len() > 1 && data_mode.contains(&DataMode::All) {
+            return Err(section.error("data_mode", "\"all\" must stand alone"));
+        }
+        let config = Self {
+            task,
+            level: top.take("level")?.unwrap_or_default(),
+            dump_path: std::path::absolute(dump_path).map_err(|error| top.error("dump_path", error))?,
+            ranks: top.take("rank")?.unwrap_or_default(),
+            steps: top.take("step")?.unwrap_or_default(),
+            risk_level: top.take("risk_level")?.unwrap_or_default(),
+            with_stacks: top.take("extra_info")?.unwrap_or(true),
+            dump_enable: top.take("dump_enable")?,
+            enable_dataloader: top.take("enable_dataloader")?.unwrap_or(false),
+            queue_bytes: mebibytes(&mut top, "queue_mib")?.unwrap_or(64 << 20) as usize,
+            max_bytes: mebibytes(&mut top, "max_size_mib")?,
+            compress_tensors: top.take("compress_tensors")?.unwrap_or(false),
+            scope: match <[String; 2]>::try_from(scope) {
+                Ok(ends) => Some(ends),
+                Err(names) if names.is_empty() => None,
+                Err(_) => return Err(section.error("scope", "give two names, the first and the last, or none")),
+            },
+            list: names(&mut section, "list")?,
+            tensor_list: names(&mut section, "tensor_list")?,
+            data_mode,
+            summary_mode: section.take("summary_mode")?.unwrap_or_default(),
+            slices: section.take("slice")?.unwrap_or_default(),
+        };
+        top.warn_of_unknown_keys(&section);
+        section.warn_of_unknown_keys(&top);
+        Ok(config)
+    }
+
+    /// Whether some calls are left out by name.
+    pub fn is_filtered(&self) -> bool {
+        self.scope.is_some() || !self.list.is_empty()
+    }
+}
+
+/// How a choice is written in the file.
+pub fn spelling(choice: impl Serialize) -> String {
+    serde_json::json!(choice).as_str().unwrap_or_default().into()
+}
+
+fn names(section: &mut Table, key: &'static str) -> Result<Vec<String>, ConfigError> {
+    let names: Vec<String> = section.take(key)?.unwrap_or_default();
+    if names.iter().any(|name| name.starts_with("name-regex(")) {
+        return Err(section.error(key, "name-regex(...) is not supported; give parts of names"));
+    }
+    Ok(names.iter().map(|name| name.trim().to_owned()).collect())
+}
+
+fn mebibytes(table: &mut Table, key: &'static str) -> Result<Option<u64>, ConfigError> {
+    match table.take::<f64>(key)? {
+        Some(size) if size <= 0.0 => Err(table.error(key, format!("it must be above 0, not {size}"))),
+        size => Ok(size.map(|size| (size * MIB) as u64)),
+    }
+}

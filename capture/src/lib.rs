@@ -1,0 +1,24 @@
+//! The runtime that lives inside the host program.
+//!
+//! A hook tells a [`Session`] about calls and their values. The session filters them, summarises or
+//! copies each tensor before it returns, and queues the result for a thread that writes the files.
+//! A failure to capture is logged and marked in the dump; it never reaches the host.
+
+mod claim;
+pub mod config;
+mod content;
+mod fork;
+mod payloads;
+mod queue;
+mod risk;
+mod select;
+mod session;
+mod step;
+mod symbols;
+mod workers;
+mod writer;
+
+pub use select::CallHandle;
+pub use session::Session;
+pub use step::CallSpec;
+pub use symbols::Symbols;

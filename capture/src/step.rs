@@ -1,0 +1,206 @@
+//! Recording within one selected step. Any number of threads may do it at once.
+
+use std::sync::Arc;
+
+use foldhash::{HashMap, HashSet};
+use parking_lot::Mutex;
+use tensortap_format::entry::{Call, CallId, Content, Data, Entry, FrameId, Kind, Outcome, Phase, Role, TextId, Value};
+use tensortap_format::{DType, Section, TensorView};
+
+use crate::config::{Config, Level};
+use crate::content;
+use crate::payloads::{SentPayloads, stored_form};
+use crate::select::{CallHandle, Selector};
+use crate::symbols::Symbols;
+use crate::writer::{Lifetime, Message, Writer};
+
+/// What a hook knows of a call that is beginning. See [`Call`] for the fields.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct CallSpec {
+    pub kind: Kind,
+    pub phase: Phase,
+    pub name: TextId,
+    pub class: TextId,
+    pub parent: CallHandle,
+    pub origin: CallHandle,
+    pub stack: FrameId,
+    pub definition: FrameId,
+    pub compute: Option<DType>,
+    pub recomputed: bool,
+}
+
+pub struct OpenStep {
+    pub config: Arc<Config>,
+    pub writer: Arc<Writer>,
+    symbols: Arc<Symbols>,
+    first_call: CallId,
+    calls: Mutex<Calls>,
+    storing: Mutex<Storing>,
+}
+
+struct Calls {
+    next: CallId,
+    ordinals: HashMap<(TextId, TextId, Phase), u32>,
+    selector: Selector,
+    selected: u64,
+    told_of_stale_gradients: bool,
+}
+
+struct Storing {
+    sent: SentPayloads,
+    parameter_storages: HashSet<u64>,
+}
+
+/// What the session needs of a step that has ended.
+pub struct EndedStep {
+    pub next_call: CallId,
+    pub sent: SentPayloads,
+    pub unmatched: Vec<String>,
+    pub selected_calls: u64,
+}
+
+impl OpenStep {
+    pub fn new(
+        config: Arc<Config>,
+        writer: Arc<Writer>,
+        symbols: Arc<Symbols>,
+        first_call: CallId,
+        sent: SentPayloads,
+    ) -> Self {
+        let selector = Selector::new(config.clone());
+        let calls = Calls {
+            next: first_call,
+            ordinals: HashMap::default(),
+            selector,
+            selected: 0,
+            told_of_stale_gradients: false,
+        };
+        let storing = Storing { sent, parameter_storages: HashSet::default() };
+        Self { config, writer, symbols, first_call, calls: Mutex::new(calls), storing: Mutex::new(storing) }
+    }
+
+    pub fn end(self) -> EndedStep {
+        self.writer.send_now(Message::EndStep);
+        let calls = self.calls.into_inner();
+        EndedStep {
+            next_call: calls.next,
+            sent: self.storing.into_inner().sent.for_next_step(),
+            unmatched: calls.selector.unmatched().to_vec(),
+            selected_calls: calls.selected,
+        }
+    }
+
+    pub fn would_keep(&self, parent: CallHandle, name: &str, class: &str) -> bool {
+        let (name, class) = (self.symbols.intern(name), self.symbols.intern(class));
+        let calls = self.calls.lock();
+        let ordinal = calls.ordinals.get(&(name, class, Phase::Forward)).copied().unwrap_or(0);
+        let mut call = Call { id: calls.next, name, class, ordinal, ..Call::default() };
+        self.level_admits(call.kind) && calls.selector.clone().begin(&mut call, parent, &self.symbols).wants_any()
+    }
+
+    pub fn begin(&self, spec: CallSpec) -> CallHandle {
+        if !self.level_admits(spec.kind) {
+            return CallHandle::default();
+        }
+        let of_this_step = |handle: CallHandle| if handle.id() < self.first_call { CallId(0) } else { handle.id() };
+        let frame = |id| if self.config.with_stacks { id } else { FrameId(0) };
+        let mut guard = self.calls.lock();
+        let calls = &mut *guard;
+        let ordinal = calls.ordinals.entry((spec.name, spec.class, spec.phase)).or_default();
+        let mut call = Call {
+            id: calls.next,
+            parent: of_this_step(spec.parent),
+            origin: of_this_step(spec.origin),
+            kind: spec.kind,
+            phase: spec.phase,
+            name: spec.name,
+            class: spec.class,
+            ordinal: *ordinal,
+            stack: frame(spec.stack),
+            definition: frame(spec.definition),
+            compute: spec.compute,
+            recomputed: spec.recomputed,
+            selected: false,
+        };
+        *ordinal = ordinal.wrapping_add(1);
+        calls.next.0 += 1;
+        let handle = calls.selector.begin(&mut call, spec.parent, &self.symbols);
+        calls.selected += u64::from(call.selected || handle.wants_any());
+        if !call.selected && matches!(call.kind, Kind::Operator | Kind::Collective) {
+            return CallHandle::default();
+        }
+        drop(guard);
+        self.writer.send(Message::Entry(Entry::Call(call)));
+        handle
+    }
+
+    pub fn record<'a>(
+        &self,
+        call: CallHandle,
+        values: impl IntoIterator<Item = Value<TensorView<'a>>>,
+        outcome: Option<Outcome>,
+    ) {
+        if call.id() < self.first_call {
+            return self.tell_of_stale_call(call);
+        }
+        let in_scope = |role: Role| {
+            self.config.scope.is_none()
+                || role.section() == Section::Call
+                || self.calls.lock().selector.admits(call.id(), role.section())
+        };
+        let wanted = values.into_iter().filter(|value| call.wants(value.role) && in_scope(value.role));
+        let values: Vec<_> = wanted.map(|value| self.read(call, value)).collect();
+        if outcome.is_some() && self.config.scope.is_some() {
+            self.calls.lock().selector.end(call.id());
+        }
+        if outcome.is_some() || !values.is_empty() {
+            self.writer.send(Message::Values(call.id(), values, outcome));
+        }
+    }
+
+    fn level_admits(&self, kind: Kind) -> bool {
+        match self.config.level {
+            Level::Debug => kind == Kind::Saved,
+            Level::L0 => kind != Kind::Operator,
+            Level::L1 | Level::Mix => true,
+        }
+    }
+
+    fn read(&self, call: CallHandle, Value { role, slot, data }: Value<TensorView>) -> Value<Content> {
+        let storage = if let Data::Tensor(_, traits) = &data { traits.storage } else { 0 };
+        let data = data.map_content(|view| {
+            let view = content::sliced(view, &self.config.slices);
+            let mut content = content::describe(&view, self.config.summary_mode);
+            if call.saves(role) && self.writer.takes_payloads() {
+                let (stored, payload) = stored_form(view, call.is_operator());
+                let mut storing = self.storing.lock();
+                let lifetime = storing.lifetime(role, storage);
+                storing.sent.send(&self.writer, &stored, payload.digest, lifetime);
+                content.payload = Some(payload);
+            }
+            content
+        });
+        Value { role, slot, data }
+    }
+
+    fn tell_of_stale_call(&self, call: CallHandle) {
+        if call.id() != CallId(0) && !std::mem::replace(&mut self.calls.lock().told_of_stale_gradients, true) {
+            let what = "results or gradients of calls that began before this step";
+            self.writer.send(Message::Entry(Entry::Unseen(what.into())));
+        }
+    }
+}
+
+impl Storing {
+    fn lifetime(&mut self, role: Role, storage: u64) -> Lifetime {
+        match role {
+            Role::Parameter | Role::Buffer => {
+                self.parameter_storages.insert(storage);
+                Lifetime::Weight
+            }
+            _ if storage == 0 || !self.parameter_storages.contains(&storage) => Lifetime::Step,
+            Role::Output => Lifetime::UpdatedWeight,
+            _ => Lifetime::Weight,
+        }
+    }
+}

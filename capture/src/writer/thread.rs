@@ -1,0 +1,184 @@
+//! The writer thread's loop, and what it does when a write fails.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use crossbeam_channel::TryRecvError;
+use tensortap_format::Digest;
+use tensortap_format::entry::{Entry, Header, Location, Step};
+
+use super::budget::{Budget, Spent};
+use super::log::StepLog;
+use super::store::{Inheritance, PayloadStore};
+use super::{Message, Troubles};
+use crate::claim::Claim;
+use crate::config::Config;
+use crate::queue::Consumer;
+use crate::symbols::Symbols;
+
+type Stored = io::Result<Option<(Digest, Location)>>;
+
+pub struct Files {
+    symbols: Arc<Symbols>,
+    troubles: Arc<Troubles>,
+    compress: bool,
+    budget: Budget,
+    step: Step,
+    /// A step gets its folder with its first record, so a last `step()` leaves no empty one.
+    announced: Option<(Box<Header>, Arc<Claim>)>,
+    open: Option<(StepLog, PayloadStore)>,
+    inheritance: Inheritance,
+    /// Each kind of failure is logged once.
+    told: Vec<String>,
+}
+
+impl Files {
+    pub fn new(config: &Config, symbols: Arc<Symbols>, troubles: Arc<Troubles>) -> Self {
+        Self {
+            symbols,
+            troubles,
+            compress: config.compress_tensors,
+            budget: Budget::new(config.max_bytes),
+            step: Step(0),
+            announced: None,
+            open: None,
+            inheritance: Inheritance::default(),
+            told: Vec::new(),
+        }
+    }
+
+    pub fn serve(mut self, queue: Consumer<Message>) {
+        block_signals();
+        loop {
+            let message = match queue.try_receive() {
+                Ok(message) => Some(message),
+                Err(TryRecvError::Empty) if self.open.is_some() => {
+                    self.write_log();
+                    queue.nap();
+                    continue;
+                }
+                Err(_) => queue.receive(),
+            };
+            match message {
+                None | Some(Message::Exit) => return,
+                Some(message) => self.handle(message, &queue),
+            }
+            if self.open.as_ref().is_some_and(|(log, _)| log.is_due()) {
+                self.write_log();
+            }
+        }
+    }
+
+    fn handle(&mut self, message: Message, queue: &Consumer<Message>) {
+        if matches!(message, Message::Entry(_))
+            && let Some((header, claim)) = self.announced.take()
+        {
+            self.begin_step(header, &claim);
+        }
+        match message {
+            Message::BeginStep(header, claim) => self.announced = Some((header, claim)),
+            Message::Entry(entry) => self.add(&entry),
+            Message::Values(call, values, outcome) => {
+                if let Some((log, _)) = &mut self.open {
+                    log.add_values(call, values);
+                    outcome.inspect(|&outcome| log.add(&Entry::Return(call, outcome)));
+                }
+            }
+            Message::BeginPayload(head) => self.store(|store, budget| store.begin(head, budget)),
+            Message::PayloadBytes(bytes) => {
+                self.store(|store, _| store.append(&bytes));
+                queue.release(bytes.len());
+            }
+            Message::LinkPayload(digest) => self.store(|store, budget| store.link(digest, budget)),
+            Message::EndStep => {
+                self.announced = None;
+                self.write_log();
+                self.end_step(None);
+            }
+            Message::Flush(_done) => self.write_log(),
+            Message::Exit => {}
+        }
+    }
+
+    fn begin_step(&mut self, header: Box<Header>, claim: &Claim) {
+        self.step = header.step;
+        if self.troubles.out_of_budget.load(Ordering::Relaxed) {
+            return;
+        }
+        let opened = claim.create_step(self.step).and_then(|folder| {
+            let log = StepLog::create(&folder, &Entry::Header(header), self.symbols.clone())?;
+            Ok((log, PayloadStore::new(folder, self.step, self.compress, std::mem::take(&mut self.inheritance))))
+        });
+        self.open = opened.inspect_err(|error| self.tell(&format!("nothing could be written: {error}"))).ok();
+        self.troubles.lost_payloads.fetch_or(self.open.is_none(), Ordering::Relaxed);
+        // Producers may have run ahead into this step while payloads were refused, so a refusal lasts.
+        if !self.takes_payloads() {
+            self.add(&Entry::Gap("tensors were not stored, after a failure in an earlier step".into()));
+        }
+    }
+
+    fn add(&mut self, entry: &Entry) {
+        if let Entry::Gap(why) = entry {
+            self.tell(why);
+        }
+        if let Some((log, _)) = &mut self.open {
+            log.add(entry);
+        }
+    }
+
+    fn takes_payloads(&self) -> bool {
+        !self.troubles.refusing_payloads.load(Ordering::Relaxed)
+    }
+
+    fn store(&mut self, work: impl FnOnce(&mut PayloadStore, &mut Budget) -> Stored) {
+        let takes_payloads = self.takes_payloads();
+        let Some((log, store)) = self.open.as_mut().filter(|_| takes_payloads) else { return };
+        match work(store, &mut self.budget) {
+            Ok(Some((digest, location))) => log.add(&Entry::Payload(digest, location)),
+            Ok(None) => {}
+            Err(error) => {
+                self.troubles.refusing_payloads.store(true, Ordering::Relaxed);
+                self.add(&Entry::Gap(format!("tensors are no longer stored, only their statistics: {error}")));
+            }
+        }
+    }
+
+    fn write_log(&mut self) {
+        let Some(Err(error)) = self.open.as_mut().map(|(log, _)| log.write(&mut self.budget)) else { return };
+        let spent = error.get_ref().is_some_and(|cause| cause.is::<Spent>());
+        self.troubles.out_of_budget.store(spent, Ordering::Relaxed);
+        self.troubles.lost_payloads.store(true, Ordering::Relaxed);
+        let rest = if spent { "the rest of this step and all later steps are" } else { "the rest of this step is" };
+        self.end_step(Some(format!("{rest} missing: {error}")));
+    }
+
+    fn end_step(&mut self, gap: Option<String>) {
+        let Some((log, store)) = self.open.take() else { return };
+        let (inheritance, sealed) = store.finish(&mut self.budget);
+        self.inheritance = inheritance;
+        let gap = gap.or(sealed.err().map(|error| format!("a file of tensors could not be finished: {error}")));
+        gap.iter().for_each(|why| self.tell(why));
+        let last: Vec<_> = gap.map(Entry::Gap).into_iter().chain([Entry::End]).collect();
+        if let Err(error) = log.seal(&last, &mut self.budget) {
+            self.tell(&format!("its log could not be finished: {error}"));
+        }
+    }
+
+    fn tell(&mut self, problem: &str) {
+        if self.told.len() < 16 && !self.told.iter().any(|told| told == problem) {
+            tracing::warn!("step {} is incomplete: {problem}. The program goes on", self.step);
+            self.told.push(problem.into());
+        }
+    }
+}
+
+/// The host's signals are for the host's threads, and a file size limit must not kill it with SIGXFSZ.
+fn block_signals() {
+    let mut all = std::mem::MaybeUninit::uninit();
+    // SAFETY: `sigfillset` initialises the set before `pthread_sigmask` reads it.
+    unsafe {
+        libc::sigfillset(all.as_mut_ptr());
+        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
+    }
+}

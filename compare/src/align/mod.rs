@@ -1,0 +1,138 @@
+//! Deciding which value of the golden run each value of the target stands for.
+//!
+//! Pairing goes by structure: never by call counter, and never by what a call returned.
+//! Arrays of two hold the target's item first.
+
+mod boundaries;
+mod operators;
+mod path;
+mod recompute;
+mod sequence;
+mod signature;
+
+use std::borrow::Cow;
+
+use foldhash::HashMap;
+use tensortap_format::Section;
+use tensortap_format::entry::{Kind, Role};
+
+use crate::model::{CallIx, Trace, ValueIx};
+pub use path::unwrapped;
+use recompute::Originals;
+pub use signature::has_gradients;
+
+pub const TARGET: usize = 0;
+pub const GOLDEN: usize = 1;
+pub const SIDE_NAMES: [&str; 2] = ["target", "golden"];
+
+pub trait Position: Copy {
+    fn position(self) -> usize;
+}
+
+impl Position for CallIx {
+    fn position(self) -> usize {
+        self.0 as usize
+    }
+}
+
+impl Position for ValueIx {
+    fn position(self) -> usize {
+        self.0 as usize
+    }
+}
+
+pub struct Partners<I>([Vec<Option<I>>; 2]);
+
+impl<I: Position> Partners<I> {
+    fn new(lengths: [usize; 2]) -> Self {
+        Self(lengths.map(|length| vec![None; length]))
+    }
+
+    fn join(&mut self, target: I, golden: I) {
+        self.0[TARGET][target.position()] = Some(golden);
+        self.0[GOLDEN][golden.position()].get_or_insert(target);
+    }
+
+    /// The item on the other side.
+    pub fn of(&self, side: usize, item: I) -> Option<I> {
+        self.0[side][item.position()]
+    }
+}
+
+pub struct Alignment {
+    pub calls: Partners<CallIx>,
+    pub values: Partners<ValueIx>,
+    originals: [Originals; 2],
+}
+
+impl Alignment {
+    pub fn of(traces: [&Trace; 2]) -> Self {
+        let mut alignment = Self {
+            calls: Partners::new(traces.map(|trace| trace.calls.len())),
+            values: Partners::new(traces.map(|trace| trace.values.len())),
+            originals: traces.map(Originals::find),
+        };
+        boundaries::pair(traces, &mut alignment.calls);
+        operators::pair(traces, &alignment.originals, &mut alignment.calls);
+        alignment.pair_values(traces);
+        alignment.pair_parameter_gradients(traces);
+        alignment
+    }
+
+    /// The call itself, unless it is a recomputation of another.
+    pub fn original(&self, side: usize, call: CallIx) -> CallIx {
+        self.originals[side].of(call)
+    }
+
+    fn pair_values(&mut self, traces: [&Trace; 2]) {
+        let [targets, goldens] = [TARGET, GOLDEN].map(|side| self.keyed_values(traces[side], side));
+        let mut by_key = HashMap::default();
+        for (value, key) in &goldens {
+            by_key.entry(key).or_insert(*value);
+        }
+        for (target, key) in &targets {
+            if let Some(&golden) = by_key.get(key) {
+                self.values.join(*target, golden);
+            }
+        }
+        // The golden run's recomputed values repeat its own, which are paired.
+        let first_targets: HashMap<_, _> = targets.iter().rev().map(|(value, key)| (key, *value)).collect();
+        for (golden, key) in goldens.iter().filter(|(value, _)| traces[GOLDEN][traces[GOLDEN][*value].call].recomputed)
+        {
+            self.values.0[GOLDEN][golden.position()] = first_targets.get(key).copied();
+        }
+    }
+
+    /// A key is the target's call, the role, the slot, and which backward pass it is.
+    fn keyed_values<'a>(&self, trace: &'a Trace, side: usize) -> Vec<(ValueIx, (CallIx, Role, Cow<'a, str>, u32))> {
+        let mut passes = HashMap::default();
+        let keyed = trace.value_indices().filter_map(|index| {
+            let value = &trace[index];
+            let own = self.original(side, value.call);
+            let other = self.calls.of(side, own).filter(|_| value.role != Role::ParameterGrad)?;
+            let slot =
+                if trace[own].kind == Kind::Optimizer { unwrapped(&value.slot) } else { Cow::from(&*value.slot) };
+            let mut pass = 0;
+            if value.role.section() == Section::Backward {
+                pass = *passes.entry((own, value.role, &value.slot)).and_modify(|pass| *pass += 1).or_insert(0);
+            }
+            Some((index, (if side == TARGET { own } else { other }, value.role, slot, pass)))
+        });
+        keyed.collect()
+    }
+
+    /// These accumulate, and checkpointing changes how often. Only the last is then the same on both sides.
+    fn pair_parameter_gradients(&mut self, traces: [&Trace; 2]) {
+        let mut histories: HashMap<String, [Vec<ValueIx>; 2]> = HashMap::default();
+        for (side, trace) in traces.into_iter().enumerate() {
+            for value in trace.value_indices().filter(|&value| trace[value].role == Role::ParameterGrad) {
+                histories.entry(unwrapped(&trace.weight_name(value)).into()).or_default()[side].push(value);
+            }
+        }
+        for [targets, goldens] in histories.into_values() {
+            let count = if targets.len() == goldens.len() { targets.len() } else { 1 };
+            let pairs = targets.iter().rev().zip(goldens.iter().rev()).take(count);
+            pairs.for_each(|(&target, &golden)| self.values.join(target, golden));
+        }
+    }
+}

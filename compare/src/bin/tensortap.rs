@@ -1,0 +1,3 @@
+fn main() -> std::process::ExitCode {
+    tensortap_compare::cli::main(std::env::args_os())
+}

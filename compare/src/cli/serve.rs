@@ -1,0 +1,61 @@
+//! The other end of Python's `tensortap.load`, which keeps all readers out of the Python process.
+//!
+//! It first prints the list of units. Then each line of input is `UNIT` or `UNIT VALUE`. The reply is a
+//! line of JSON: the unit, or `{"bytes": N}` followed by the tensor's row-major bytes, or `{"error": ...}`.
+
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use super::{Status, write_json};
+use crate::model::Trace;
+use crate::read::Dump;
+use crate::report::listing;
+use crate::{Error, Result};
+
+#[derive(clap::Args)]
+pub struct Flags {
+    dump: PathBuf,
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
+    let dump = Dump::open(&flags.dump)?;
+    let units: Vec<_> = dump.units.iter().map(|unit| json!([unit.step, unit.folder.rank])).collect();
+    write_json(out, &json!({ "units": units }))?;
+    out.flush()?;
+    let mut loaded = None;
+    for request in io::stdin().lines() {
+        if let Err(error) = reply(&dump, &mut loaded, &request?, out) {
+            write_json(out, &json!({ "error": error.to_string() }))?;
+        }
+        out.flush()?;
+    }
+    Ok(Status::NothingFound)
+}
+
+fn reply(dump: &Dump, loaded: &mut Option<(usize, Trace)>, request: &str, out: &mut dyn Write) -> Result<()> {
+    let unknown = || Error::Usage(format!("the dump has no such data: {request}"));
+    let mut numbers = request.split(' ').map(|number| number.parse::<usize>().map_err(|_| unknown()));
+    let index = numbers.next().ok_or_else(unknown)??;
+    let unit = dump.units.get(index).ok_or_else(unknown)?;
+    let trace = match loaded.take().filter(|(known, _)| *known == index) {
+        Some((_, trace)) => trace,
+        None => unit.read()?,
+    };
+    let (_, trace) = loaded.insert((index, trace));
+    let Some(value) = numbers.next().transpose()? else {
+        return write_json(out, &listing::unit_json(unit, trace, &trace.records()));
+    };
+    let numbers = &trace.values.get(value).and_then(|value| value.tensor()).ok_or_else(unknown)?.numbers;
+    let stored = numbers.stored.as_ref().ok_or_else(unknown)?.open(&numbers.content)?;
+    stored.verify()?;
+    write_json(out, &json!({ "bytes": stored.view.byte_len() }))?;
+    let mut written = Ok(());
+    stored
+        .view
+        .for_each_chunk(|chunk| written = std::mem::replace(&mut written, Ok(())).and_then(|()| out.write_all(chunk)));
+    Ok(written?)
+}

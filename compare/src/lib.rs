@@ -1,0 +1,13 @@
+//! Everything offline. Data flows `read -> model -> align -> metrics -> verdict -> report`, driven by `pipeline`.
+
+mod align;
+pub mod cli;
+mod error;
+mod metrics;
+mod model;
+mod pipeline;
+mod read;
+mod report;
+mod verdict;
+
+use error::{Error, Result};

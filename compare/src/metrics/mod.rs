@@ -1,0 +1,98 @@
+//! Measuring every pair of an alignment, each distinct pair of tensors once.
+
+mod difference;
+mod elementwise;
+mod loss_scale;
+mod mask;
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use rayon::prelude::*;
+use tensortap_format::entry::{Kind, Phase};
+
+use crate::align::{Alignment, GOLDEN, TARGET};
+use crate::model::{Trace, Value, ValueIx};
+pub use difference::{Difference, Evidence, Relation};
+pub use elementwise::Elementwise;
+
+/// Two traces, aligned and measured.
+pub struct Measured {
+    pub traces: [Trace; 2],
+    pub alignment: Alignment,
+    /// For each of the target's values, its place in `differences`. Equal places mean equal numbers.
+    places: Vec<Option<u32>>,
+    differences: Vec<Difference>,
+    /// The factor by which a loss scaler made the target's gradients larger than the golden run's.
+    pub loss_scale: f64,
+    /// Why some stored tensors could not be used.
+    pub damage: Vec<String>,
+}
+
+impl Measured {
+    pub fn of(traces: [Trace; 2]) -> Self {
+        let [target, golden] = &traces;
+        let alignment = Alignment::of([target, golden]);
+        let loss_scale = loss_scale::find([target, golden], &alignment);
+        let (mut distinct, mut known) = (Vec::new(), HashMap::default());
+        let places = target.value_indices().map(|value| {
+            let pair = [&target[value], &golden[alignment.values.of(TARGET, value)?]];
+            let may_be_scaled = loss_scale != 1.0
+                && (target.phase_of(value) != Phase::Forward || !target[pair[0].call].is_boundary())
+                && (target[pair[0].call].kind != Kind::Optimizer || !pair[0].role.is_result());
+            let mut add = || {
+                distinct.push((pair, may_be_scaled));
+                distinct.len() as u32 - 1
+            };
+            Some(match pair[0].tensor().zip(pair[1].tensor()) {
+                Some((a, b)) => {
+                    *known.entry((Arc::as_ptr(&a.numbers), Arc::as_ptr(&b.numbers), may_be_scaled)).or_insert_with(add)
+                }
+                None => add(),
+            })
+        });
+        let places = places.collect();
+        let measured =
+            distinct.into_par_iter().map(|(pair, may_be_scaled)| measure(pair, may_be_scaled.then_some(loss_scale)));
+        let (differences, damage): (Vec<_>, Vec<_>) = measured.unzip();
+        let mut damage: Vec<_> = damage.into_iter().flatten().collect();
+        damage.sort();
+        damage.dedup();
+        Self { traces, alignment, places, differences, loss_scale, damage }
+    }
+
+    pub fn target(&self) -> &Trace {
+        &self.traces[TARGET]
+    }
+
+    /// Of a value of the target, as are the methods below.
+    pub fn difference(&self, value: ValueIx) -> Option<&Difference> {
+        self.place(value).map(|place| &self.differences[place])
+    }
+
+    pub fn place(&self, value: ValueIx) -> Option<usize> {
+        self.places[value.0 as usize].map(|place| place as usize)
+    }
+
+    pub fn place_count(&self) -> usize {
+        self.differences.len()
+    }
+
+    pub fn golden_value(&self, value: ValueIx) -> Option<&Value> {
+        self.alignment.values.of(TARGET, value).map(|golden| &self.traces[GOLDEN][golden])
+    }
+}
+
+fn measure(pair: [&Value; 2], loss_scale: Option<f64>) -> (Difference, Option<String>) {
+    let Some((target, golden)) = pair[0].tensor().zip(pair[1].tensor()) else {
+        return (Difference::of_scalars(&pair[0].datum, &pair[1].datum), None);
+    };
+    let contents = [&target.numbers.content, &golden.numbers.content];
+    let (plain, damage) = match Difference::of_tensors([&target.numbers, &golden.numbers]) {
+        Ok(difference) => (difference, None),
+        Err(error) => (Difference::of_summaries(contents, 1.0), Some(error.to_string())),
+    };
+    // An operator's arguments do not say which of them are gradients.
+    let unscaled = loss_scale.map(|scale| Difference::of_summaries(contents, scale));
+    (unscaled.filter(|unscaled| unscaled.relative() < plain.relative()).unwrap_or(plain), damage)
+}

@@ -1,0 +1,53 @@
+use std::sync::Arc;
+
+use super::Text;
+
+/// Frames from the innermost outwards. Stacks share their outer frames.
+#[derive(Clone, Default)]
+pub struct Stack(Option<Arc<(Frame, Stack)>>);
+
+#[derive(Default)]
+pub struct Frame {
+    pub file: Text,
+    pub line: u32,
+    pub function: Text,
+    pub code: Text,
+    pub internal: bool,
+}
+
+impl Stack {
+    pub fn new(frame: Frame, caller: Stack) -> Self {
+        Self(Some(Arc::new((frame, caller))))
+    }
+
+    pub fn frames(&self) -> impl Iterator<Item = &Frame> {
+        std::iter::successors(self.0.as_deref(), |(_, caller)| caller.0.as_deref()).map(|(frame, _)| frame)
+    }
+
+    /// The innermost frame outside the framework.
+    pub fn source(&self) -> Option<&Frame> {
+        self.frames().find(|frame| !frame.internal).or_else(|| self.frames().next())
+    }
+}
+
+impl Drop for Stack {
+    /// A loop, since recursion would overflow on a very deep stack.
+    fn drop(&mut self) {
+        let mut next = self.0.take();
+        while let Some((_, mut caller)) = next.and_then(Arc::into_inner) {
+            next = caller.0.take();
+        }
+    }
+}
+
+impl Frame {
+    pub fn place(&self) -> String {
+        format!("{}:{}", self.file, self.line)
+    }
+}
+
+impl std::fmt::Display for Frame {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "File {}, line {}, in {}, {}", self.file, self.line, self.function, self.code)
+    }
+}

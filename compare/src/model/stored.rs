@@ -1,0 +1,81 @@
+//! A tensor's full data, which is mapped only when it is needed.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use memmap2::Mmap;
+use tensortap_format::entry::Content;
+use tensortap_format::{Digest, Strides, TensorView};
+
+use crate::{Error, Result};
+
+pub struct StoredFile {
+    path: PathBuf,
+    is_packed: bool,
+    map: OnceLock<io::Result<Mmap>>,
+}
+
+/// Where a tensor's bytes are.
+#[derive(Clone)]
+pub struct Stored {
+    pub file: Arc<StoredFile>,
+    pub offset: u64,
+    /// `None` for row-major.
+    pub strides: Option<Strides>,
+    /// Of the bytes as they lie in the file.
+    pub digest: Option<Digest>,
+}
+
+pub struct StoredBytes<'a> {
+    pub view: TensorView<'a>,
+    stored: &'a Stored,
+    bytes: &'a [u8],
+}
+
+impl StoredFile {
+    pub fn new(path: PathBuf, is_packed: bool) -> Arc<Self> {
+        Arc::new(Self { path, is_packed, map: OnceLock::new() })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn bytes(&self) -> Result<&[u8]> {
+        let map = || {
+            let mut file = File::open(&self.path)?;
+            if self.is_packed {
+                let mut unpacked = tempfile::tempfile()?;
+                zstd::stream::copy_decode(file, &mut unpacked)?;
+                file = unpacked;
+            }
+            // SAFETY: a dump's bytes do not change once written. If someone else changes them anyway,
+            // they are only ever read as numbers.
+            unsafe { Mmap::map(&file) }
+        };
+        self.map.get_or_init(map).as_deref().map_err(|error| Error::malformed(&self.path, error))
+    }
+}
+
+impl Stored {
+    pub fn open(&self, content: &Content) -> Result<StoredBytes<'_>> {
+        let bytes = self.file.bytes()?.get(self.offset as usize..).unwrap_or_default();
+        let strides = self.strides.clone().unwrap_or_else(|| TensorView::row_major_strides(&content.shape));
+        let view = TensorView::strided(bytes, content.dtype, &content.shape, &strides)
+            .map_err(|error| Error::malformed(&self.file.path, format!("it is cut short or corrupt: {error}")))?;
+        Ok(StoredBytes { bytes: &bytes[..view.byte_len().min(bytes.len())], view, stored: self })
+    }
+}
+
+impl StoredBytes<'_> {
+    pub fn verify(&self) -> Result<()> {
+        match self.stored.digest {
+            Some(digest) if digest != Digest::of_bytes(self.bytes) => {
+                Err(Error::malformed(&self.stored.file.path, "it is corrupt: a tensor fails its checksum"))
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! Reading tensortap's own format. Whatever precedes a cut or a corrupt entry is kept.
+
+use std::fs::File;
+use std::io::{BufReader, Read};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use tensortap_format::entry::{self, CallId, Content, ContentId, Data, Entry, FrameId, Header, Location, TextId};
+use tensortap_format::layout::{self, LOG_FILE, SegmentId};
+use tensortap_format::log::{LogError, LogReader};
+use tensortap_format::{Digest, TensorView};
+
+use crate::model::{Call, CallIx, Datum, Frame, Numbers, Stack, Stored, StoredFile, Tensor, Text, Trace, Value};
+use crate::{Error, Result};
+
+/// Far deeper than any model. It bounds the recursion of everything that walks the tree.
+const MAX_DEPTH: usize = 512;
+
+type Log = LogReader<BufReader<Box<dyn Read>>>;
+
+pub fn is_rank_folder(folder: &Path) -> bool {
+    existing(&folder.join(LOG_FILE)).is_some()
+}
+
+pub fn read_header(folder: &Path) -> Result<Header> {
+    Ok(open(folder)?.1)
+}
+
+pub fn read(folder: &Path) -> Result<Trace> {
+    let mut reader = Reader { folder: folder.into(), ..Reader::default() };
+    let Some((path, is_packed)) = existing(&folder.join(LOG_FILE)) else {
+        reader.trace.gaps.push(format!("{} has no {LOG_FILE}", folder.display()));
+        return Ok(reader.trace);
+    };
+    let ending = match open(folder) {
+        Ok((log, header)) => {
+            reader.trace.header = header;
+            reader.read_entries(log)
+        }
+        Err(Error::Log { cause: cause @ (LogError::Cut(_) | LogError::Corrupt { .. }), .. }) => Err(cause),
+        Err(error) => return Err(error),
+    };
+    let trace = &mut reader.trace;
+    match ending {
+        Ok(()) => {
+            let running =
+                trace.call_indices().rfind(|&call| trace[call].outcome.is_none() && trace[call].is_boundary());
+            let name = running.map(|call| trace.record_name(call, tensortap_format::Section::Call));
+            trace.gaps.extend(name.map(|name| format!("the step ended while {name} was running")));
+        }
+        Err(LogError::Cut(_)) if !is_packed => {
+            trace.gaps.push("the step was never ended: the process was killed, or has not called step() yet".into());
+        }
+        Err(cause) => reader.damage(Error::Log { path, cause }),
+    }
+    Ok(reader.trace)
+}
+
+/// The file, packed or not, and which of the two it is.
+fn existing(path: &Path) -> Option<(PathBuf, bool)> {
+    [(layout::packed(path), true), (path.into(), false)].into_iter().find(|(path, _)| path.is_file())
+}
+
+fn open(folder: &Path) -> Result<(Log, Header)> {
+    let (path, is_packed) = existing(&folder.join(LOG_FILE)).unwrap_or((folder.join(LOG_FILE), false));
+    let file = File::open(&path).map_err(Error::at(&path))?;
+    let source: Box<dyn Read> =
+        if is_packed { Box::new(zstd::Decoder::new(file).map_err(Error::at(&path))?) } else { Box::new(file) };
+    let begin = || {
+        let mut log = LogReader::new(BufReader::with_capacity(64 << 10, source))?;
+        match log.read_entry()? {
+            Entry::Header(header) => Ok((log, *header)),
+            _ => Err(LogError::NotALog),
+        }
+    };
+    begin().map_err(|cause| Error::Log { path, cause })
+}
+
+#[derive(Default)]
+struct Reader {
+    folder: PathBuf,
+    trace: Trace,
+    texts: HashMap<TextId, Text>,
+    stacks: HashMap<FrameId, Stack>,
+    contents: Vec<Arc<Numbers>>,
+    calls: HashMap<CallId, (CallIx, usize)>,
+    payloads: HashMap<Digest, Location>,
+    /// With its length, if it can be known without unpacking.
+    segments: HashMap<SegmentId, Option<(Arc<StoredFile>, Option<u64>)>>,
+}
+
+impl Reader {
+    fn read_entries(&mut self, mut log: Log) -> std::result::Result<(), LogError> {
+        loop {
+            match log.read_entry()? {
+                Entry::End => return Ok(()),
+                entry => self
+                    .add(entry)
+                    .ok_or_else(|| log.corrupt("an entry refers to something undefined, or is nested too deep"))?,
+            }
+        }
+    }
+
+    fn add(&mut self, entry: Entry) -> Option<()> {
+        match entry {
+            Entry::Header(_) | Entry::End => return None,
+            Entry::Text(id, text) => _ = self.texts.insert(id, text.into()),
+            Entry::Frame(id, frame) => {
+                let (file, function, code) =
+                    (self.text(frame.file)?, self.text(frame.function)?, self.text(frame.code)?);
+                let own = Frame { file, line: frame.line, function, code, internal: frame.internal };
+                self.stacks.insert(id, Stack::new(own, self.stack(frame.caller)));
+            }
+            Entry::Content(content) => {
+                let stored = self.stored(&content);
+                self.contents.push(Arc::new(Numbers { content, stored }));
+            }
+            Entry::Payload(digest, location) => _ = self.payloads.insert(digest, location),
+            Entry::Call(call) => self.add_call(call)?,
+            Entry::Values(call, values) => {
+                let (call, _) = *self.calls.get(&call)?;
+                for entry::Value { role, slot, data } in values {
+                    self.trace.add_value(Value { call, role, slot: self.text(slot)?, datum: self.datum(data)? });
+                }
+            }
+            Entry::Return(call, outcome) => {
+                self.trace.calls[self.calls.get(&call)?.0.0 as usize].outcome = Some(outcome)
+            }
+            Entry::Fact(key, value) => _ = self.trace.facts.insert(key, value),
+            Entry::Unseen(what) => self.trace.unseen.push(what),
+            Entry::Gap(why) => self.trace.gaps.push(why),
+        }
+        Some(())
+    }
+
+    fn add_call(&mut self, call: entry::Call) -> Option<()> {
+        let parent = self.calls.get(&call.parent).copied();
+        let depth = Some(parent.map_or(0, |(_, depth)| depth + 1)).filter(|&depth| depth < MAX_DEPTH)?;
+        let index = self.trace.add_call(Call {
+            kind: call.kind,
+            phase: call.phase,
+            name: self.text(call.name)?,
+            class: self.text(call.class)?,
+            ordinal: call.ordinal,
+            parent: parent.map(|(index, _)| index),
+            origin: self.calls.get(&call.origin).map(|&(index, _)| index),
+            stack: self.stack(call.stack),
+            definition: self.stack(call.definition),
+            compute: call.compute,
+            recomputed: call.recomputed,
+            selected: call.selected,
+            ..Call::default()
+        });
+        self.calls.insert(call.id, (index, depth));
+        Some(())
+    }
+
+    fn text(&self, id: TextId) -> Option<Text> {
+        if id == TextId(0) { Some(Text::default()) } else { self.texts.get(&id).cloned() }
+    }
+
+    fn stack(&self, id: FrameId) -> Stack {
+        self.stacks.get(&id).cloned().unwrap_or_default()
+    }
+
+    fn datum(&self, data: Data<ContentId>) -> Option<Datum> {
+        Some(match data {
+            Data::Tensor(content, traits) => Datum::Tensor(Tensor {
+                numbers: self.contents.get(content.0 as usize)?.clone(),
+                storage: traits.storage,
+                requires_grad: traits.requires_grad,
+                layout: self.text(traits.layout)?,
+            }),
+            Data::Bool(value) => Datum::Bool(value),
+            Data::Int(value) => Datum::Int(value),
+            Data::Float(value) => Datum::Float(value),
+            Data::Text(text) => Datum::Text(self.text(text)?),
+            Data::Unreadable(why) => Datum::Unreadable(self.text(why)?),
+        })
+    }
+
+    /// A payload with no location was never written, and the log has a gap that says why.
+    fn stored(&mut self, content: &Content) -> Option<Stored> {
+        let payload = content.payload?;
+        let location = *self.payloads.get(&payload.digest)?;
+        let path = self.folder.join(location.segment.file_name());
+        let segment = self.segments.entry(location.segment).or_insert_with(|| {
+            let (path, is_packed) = existing(&path)?;
+            let length = path.metadata().ok().filter(|_| !is_packed).map(|metadata| metadata.len());
+            Some((StoredFile::new(path, is_packed), length))
+        });
+        let problem = match segment.clone() {
+            None => "it is missing",
+            Some((_, Some(length))) if location.offset.saturating_add(location.length) > length => "it is cut short",
+            Some((file, _)) => {
+                let strides = payload.transposed.then(|| transposed_strides(content)).flatten();
+                return Some(Stored { file, offset: location.offset, strides, digest: Some(payload.digest) });
+            }
+        };
+        self.damage(Error::malformed(&path, problem));
+        None
+    }
+
+    fn damage(&mut self, error: Error) {
+        let why = error.to_string();
+        self.trace.damaged = true;
+        if !self.trace.gaps.contains(&why) {
+            self.trace.gaps.push(why);
+        }
+    }
+}
+
+fn transposed_strides(content: &Content) -> Option<tensortap_format::Strides> {
+    let mut stored_shape = content.shape.clone();
+    stored_shape.last_chunk_mut::<2>()?.reverse();
+    let mut strides = TensorView::row_major_strides(&stored_shape);
+    strides.last_chunk_mut::<2>()?.reverse();
+    Some(strides)
+}

@@ -1,0 +1,20 @@
+//! Answers and rows as people and other programs read them.
+
+mod columns;
+pub mod listing;
+mod sheets;
+pub mod terminal;
+
+pub use columns::Table;
+pub use sheets::Sheets;
+
+/// A relative error, to two or three digits.
+pub fn percent(share: f64) -> String {
+    match share * 100.0 {
+        0.0 => "0".into(),
+        percent if percent < 0.01 || percent >= 1e5 => format!("{share:.1e}"),
+        percent if percent < 1.0 => format!("{percent:.2} %"),
+        percent if percent < 10.0 => format!("{percent:.1} %"),
+        percent => format!("{percent:.0} %"),
+    }
+}

@@ -1,0 +1,100 @@
+//! The short answer for a terminal.
+
+use std::io::{self, Write};
+
+use super::percent;
+use crate::metrics::Evidence;
+use crate::verdict::{Answer, Culprit, Verdict};
+
+const MAX_REMARKS: usize = 8;
+const MAX_RANKED: usize = 5;
+
+/// Names and source lines come from a dump, and must not be able to steer the terminal.
+pub fn plain(text: &str) -> String {
+    text.replace(char::is_control, " ")
+}
+
+pub fn write_answer(out: &mut dyn Write, answer: &Answer) -> io::Result<()> {
+    match (&answer.culprit, answer.verdict) {
+        (Some(culprit), _) => write_culprit(out, culprit)?,
+        (None, Verdict::Identical) => writeln!(out, "identical: every value has the same bits in both runs")?,
+        (None, Verdict::WithinNoise) => writeln!(out, "within_noise: rounding explains every difference")?,
+        (None, _) => writeln!(out, "undetermined: no fault was found, but data is missing")?,
+    }
+    write_list(out, "Missing", &answer.missing)?;
+    if answer.culprit.is_some() && answer.ranking.len() > 1 {
+        let ranked = answer
+            .ranking
+            .iter()
+            .take(MAX_RANKED)
+            .map(|entry| format!("{:>8}  {}", percent(entry.introduced), module_name(&entry.module)));
+        write_list(out, "Most error added in forward", &ranked.collect::<Vec<_>>())?;
+    }
+    write_list(out, "Notes", &answer.notes)?;
+
+    let coverage = &answer.coverage;
+    let by = match answer.evidence {
+        Some(Evidence::Elements) => " element by element",
+        Some(Evidence::Sketches) => " by their summaries",
+        Some(Evidence::Statistics) => " by max, min, mean and norm alone",
+        None => "",
+    };
+    write!(out, "\nCompared {} values{by}", coverage.paired - coverage.incomparable)?;
+    writeln!(
+        out,
+        "; {} are in the target only and {} in the golden run only.",
+        coverage.target_only, coverage.golden_only
+    )?;
+    if let (Some(sensitivity), Verdict::WithinNoise) = (answer.sensitivity, answer.verdict) {
+        let backward = sensitivity.backward.map(|error| format!(", or a gradient by less than {},", percent(error)));
+        let forward = percent(sensitivity.forward);
+        writeln!(
+            out,
+            "A fault that changes an output by less than {forward}{} could go unseen.",
+            backward.unwrap_or_default()
+        )?;
+    }
+    match &answer.reports[..] {
+        [] => Ok(()),
+        [first, rest @ ..] if rest.len() > 2 => {
+            writeln!(out, "Every row: {} and {} more files", first.display(), rest.len())
+        }
+        reports => reports.iter().try_for_each(|report| writeln!(out, "Every row: {}", report.display())),
+    }
+}
+
+fn write_culprit(out: &mut dyn Write, culprit: &Culprit) -> io::Result<()> {
+    let Culprit { step, rank, .. } = culprit;
+    writeln!(
+        out,
+        "diverged: {}, {}, step {step}, rank {rank}\n",
+        plain(module_name(&culprit.module)),
+        culprit.phase.name()
+    )?;
+    let lines = [
+        ("record", culprit.name.as_str()),
+        ("source", &culprit.source),
+        ("", &culprit.code),
+        ("defined", culprit.defined_at.as_deref().unwrap_or_default()),
+        ("why", &culprit.reason),
+    ];
+    lines
+        .iter()
+        .filter(|(_, text)| !text.is_empty())
+        .try_for_each(|(label, text)| writeln!(out, "  {label:<8} {}", plain(text)))
+}
+
+fn module_name(path: &str) -> &str {
+    if path.is_empty() { "outside any submodule" } else { path }
+}
+
+pub fn write_list(out: &mut dyn Write, title: &str, items: &[String]) -> io::Result<()> {
+    if !items.is_empty() {
+        writeln!(out, "\n{title}:")?;
+    }
+    items.iter().take(MAX_REMARKS).try_for_each(|item| writeln!(out, "  {}", plain(item)))?;
+    if items.len() > MAX_REMARKS {
+        writeln!(out, "  and {} more; see --json", items.len() - MAX_REMARKS)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,201 @@
+//! Places where healthy runs part by more than usual, and by how much. None of these rules knows a model.
+
+use tensortap_format::DType;
+use tensortap_format::entry::{Content, Phase, Role};
+
+use super::blame::Maker;
+use super::levels::Levels;
+use super::noise::tolerance;
+use crate::metrics::{Difference, Evidence, Measured};
+use crate::model::{CallIx, Datum, Trace, ValueIx};
+
+const RESCALING: f64 = 1.3;
+/// A gradient depends on forward's error as well as on that of the gradient before it.
+const BACKWARD: f64 = 1.2;
+/// Attention lies between modules, and a softmax's gradient is a difference of nearly equal terms.
+const BETWEEN_MODULES_IN_BACKWARD: f64 = 1.8;
+/// Above this level noise changes the norm too.
+const NOISY_LEVEL: f64 = 0.1;
+/// A sum over all tokens keeps whatever error they share, and cancels much of the rest.
+const SUM_OVER_TOKENS: f64 = 2.0;
+/// A number or a few scatter more than the norm of many does.
+const FEW_ELEMENTS: f64 = 32.0;
+/// Underflow pushes all small numbers the same way, so it adds up where rounding would cancel.
+const UNDERFLOW_BIAS: f64 = 4.0;
+/// The chance of a single flip at a kink below which it is not allowed for.
+const NEGLIGIBLE_CHANCE: f64 = 1e-4;
+/// The most that rounded rates, multiplied by positions, are allowed to cost, in their own round-offs.
+const PHASE_GAIN: f64 = 16.0;
+
+pub struct Place<'a> {
+    pub measured: &'a Measured,
+    pub levels: &'a Levels,
+    pub value: ValueIx,
+    pub difference: &'a Difference,
+    pub maker: Maker,
+    /// The harmless level, with this place's round-off.
+    pub level: f64,
+    pub roundoff: f64,
+    pub gradients_underflow: bool,
+}
+
+impl Place<'_> {
+    /// The relative error that the value may have.
+    pub fn allowed(&self) -> f64 {
+        let (item, elements) = (&self.target()[self.value], self.content().map_or(1, Content::elements) as f64);
+        let scatter = 1.0 + (FEW_ELEMENTS / elements).sqrt().min(1.0) / 2.0 + 1.0 / elements;
+        let level = self.level.max(self.rounded_rates()).max(self.long_sum());
+        let allowed = tolerance(level) * scatter * self.cancellation();
+        if self.maker.phase != Phase::Backward {
+            return allowed * if self.rescales() { RESCALING } else { 1.0 };
+        }
+        let gain = if item.role == Role::GradOutput { BETWEEN_MODULES_IN_BACKWARD } else { BACKWARD };
+        (allowed * gain).max(self.kinks(elements)) * if self.gradients_underflow { UNDERFLOW_BIAS } else { 1.0 }
+    }
+
+    /// The share of the allowed error that may be a change of the norm. Noise is nearly at right angles to
+    /// a tensor unless a few elements make up most of it, so a wrong scale shows sooner than other faults.
+    pub fn norm_share(&self) -> f64 {
+        let least = if self.maker.phase == Phase::Forward { 0.35 } else { 0.6 };
+        let is_exposed = self.level < NOISY_LEVEL && self.difference.evidence != Evidence::Statistics;
+        if is_exposed { (least + 3.0 * self.peak()).min(1.0) } else { 1.0 }
+    }
+
+    /// The largest element over the norm.
+    fn peak(&self) -> f64 {
+        self.content()
+            .map_or(1.0, |content| (content.summary.max.max(-content.summary.min) / content.summary.norm).min(1.0))
+    }
+
+    /// A layer whose weights are all vectors normalises. It lifts quiet channels or tokens, and their error with them.
+    fn rescales(&self) -> bool {
+        let ranks = self
+            .maker
+            .call
+            .into_iter()
+            .flat_map(|call| self.tensors(call, Role::Parameter))
+            .map(|(_, weight)| weight.shape.len());
+        ranks.max() == Some(1)
+    }
+
+    /// Some kernels sum a bias's gradient over all rows in its own dtype.
+    fn long_sum(&self) -> f64 {
+        let item = &self.target()[self.value];
+        let Some(vector) =
+            self.content().filter(|content| item.role == Role::ParameterGrad && content.shape.len() == 1)
+        else {
+            return 0.0;
+        };
+        let rows = self
+            .tensors(item.call, Role::GradOutput)
+            .map(|(_, incoming)| incoming.elements() / vector.elements().max(1))
+            .max();
+        self.roundoff * (rows.unwrap_or(0) as f64).sqrt() / 2.0
+    }
+
+    fn target(&self) -> &Trace {
+        self.measured.target()
+    }
+
+    fn content(&self) -> Option<&Content> {
+        self.target()[self.value].content()
+    }
+
+    fn tensors(&self, call: CallIx, role: Role) -> impl Iterator<Item = (ValueIx, &Content)> {
+        let earlier = self.target().values_of(call, role).filter(|&value| value < self.value);
+        earlier.filter_map(|value| Some((value, self.target()[value].content()?)))
+    }
+
+    /// How many times larger the terms of a sum were than the sum. Their error stays when they cancel.
+    fn cancellation(&self) -> f64 {
+        let (Some(call), Some(content)) = (self.maker.call, self.content()) else { return 1.0 };
+        let largest = |role| {
+            self.tensors(call, role)
+                .filter(|(_, c)| c.dtype.is_float())
+                .max_by(|a, b| a.1.summary.norm.total_cmp(&b.1.summary.norm))
+        };
+        let terms = match self.target()[self.value].role {
+            // Zero in theory, as for a key's bias or a bias before a batch norm.
+            Role::ParameterGrad => {
+                let Some((_, incoming)) = largest(Role::GradOutput) else { return f64::INFINITY };
+                let rows =
+                    |input: &Content| (input.elements() / input.shape.last().map_or(1, |&width| width.max(1))) as f64;
+                let input = largest(Role::Input)
+                    .filter(|_| content.shape.len() == 2)
+                    .map(|(_, input)| input.summary.norm / rows(input).sqrt());
+                return SUM_OVER_TOKENS
+                    * (incoming.summary.norm * input.unwrap_or(1.0) / self.difference.norm()).max(1.0);
+            }
+            // One term alone does not cancel, so it is the second largest that counts.
+            Role::Output | Role::GradInput => {
+                let (given, returned) = if self.maker.phase == Phase::Forward {
+                    (Role::Input, Role::Output)
+                } else {
+                    (Role::GradOutput, Role::GradInput)
+                };
+                let from_children = self.target()[call]
+                    .children
+                    .iter()
+                    .filter(|&&child| self.target()[child].is_boundary())
+                    .flat_map(|&child| self.tensors(child, returned));
+                let alike = |terms: &mut dyn Iterator<Item = (ValueIx, &Content)>| {
+                    terms
+                        .filter(|(_, term)| term.shape == content.shape)
+                        .map(|(_, term)| term.summary.norm)
+                        .fold(0.0, f64::max)
+                };
+                alike(&mut self.tensors(call, given)).min(alike(&mut from_children.into_iter()))
+            }
+            _ => 0.0,
+        };
+        (terms / self.difference.norm()).max(1.0).sqrt()
+    }
+
+    /// Where a ReLU's input changes sign by rounding, a whole element of the gradient comes or goes. That
+    /// happens to a share of the elements about equal to the input's error, so the gradient's error is its root.
+    fn kinks(&self, elements: f64) -> f64 {
+        let Some(call) = self.maker.call.filter(|&call| has_kinks(self.target(), call)) else { return 0.0 };
+        let forward = self.levels.given(Some(call), Phase::Forward).max(self.levels.usual().min(self.level));
+        let one_flip = if forward * elements > NEGLIGIBLE_CHANCE { self.peak() } else { 0.0 };
+        (3.0 * forward.sqrt()).hypot(one_flip)
+    }
+
+    /// A model cast to a shorter type rounds its table of rotary rates too, and each position multiplies that.
+    fn rounded_rates(&self) -> f64 {
+        let Some(call) = self.maker.call.filter(|_| self.maker.phase == Phase::Forward) else { return 0.0 };
+        let is_rounded = |(value, content): &(ValueIx, &Content)| {
+            self.measured
+                .golden_value(*value)
+                .and_then(|golden| golden.content())
+                .is_some_and(|golden| golden.dtype != content.dtype)
+        };
+        let rates = self
+            .tensors(call, Role::Buffer)
+            .filter(is_rounded)
+            .filter_map(|(value, _)| self.measured.difference(value));
+        let positions = self
+            .tensors(call, Role::Input)
+            .filter(|(_, input)| !input.dtype.is_float())
+            .map(|(_, input)| input.summary.max);
+        rates.map(Difference::relative).fold(0.0, f64::max) * (positions.fold(0.0, f64::max) / 8.0).min(PHASE_GAIN)
+    }
+}
+
+/// The operations with a jump in their gradient that the call's own code ran, as capture named them.
+pub fn kinks(trace: &Trace, call: CallIx) -> Option<&str> {
+    trace.values_of(call, Role::Attribute).find_map(|value| match &trace[value].datum {
+        Datum::Text(names) if &*trace[value].slot == "kinks" => Some(&**names),
+        _ => None,
+    })
+}
+
+fn has_kinks(trace: &Trace, call: CallIx) -> bool {
+    kinks(trace, call).is_some() || ["ReLU", "MaxPool"].iter().any(|name| trace[call].class.contains(name))
+}
+
+/// Whether this is a gradient in f16 whose usual element is near the subnormal range.
+pub fn underflows(content: &Content) -> bool {
+    let typical = content.summary.norm / (content.elements() as f64).sqrt();
+    content.dtype == DType::F16
+        && content.dtype.float_limits().is_some_and(|limits| typical < 4.0 * limits.smallest_normal)
+}

@@ -1,0 +1,211 @@
+//! The answer for one step of one rank, and for a whole run once those are merged.
+
+use serde::{Deserialize, Serialize};
+use tensortap_format::entry::{Phase, Rank, Step};
+
+use super::Judgement;
+use super::coverage::Coverage;
+use super::judgement::{Cause, Sensitivity, Standing};
+use super::ranking::{self, Ranked};
+use super::reason;
+use crate::align::SIDE_NAMES;
+use crate::metrics::{Evidence, Measured};
+use crate::read::Unit;
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    Identical,
+    WithinNoise,
+    Diverged,
+    Undetermined,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Culprit {
+    pub step: Step,
+    pub rank: Rank,
+    pub module: String,
+    pub phase: Phase,
+    pub name: String,
+    /// `file:line`, or empty.
+    pub source: String,
+    pub reason: String,
+    pub cause: Cause,
+    /// The value in which the error first shows.
+    pub value: String,
+    pub operator: Option<String>,
+    /// The text of the source line.
+    pub code: String,
+    /// Where the module's own code is.
+    pub defined_at: Option<String>,
+    pub relative_error: f64,
+    pub allowed_error: f64,
+}
+
+/// Remarks of one kind are counted, and the first is kept as an example.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Remarks(Vec<Remark>);
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Remark {
+    kind: String,
+    example: String,
+    count: u64,
+}
+
+impl Remarks {
+    pub fn add(&mut self, kind: &str, example: impl FnOnce() -> String) {
+        self.add_many(kind, 1, example);
+    }
+
+    fn add_many(&mut self, kind: &str, count: u64, example: impl FnOnce() -> String) {
+        match self.0.iter_mut().find(|remark| remark.kind == kind) {
+            Some(remark) => remark.count += count,
+            None => self.0.push(Remark { kind: kind.into(), example: example(), count }),
+        }
+    }
+
+    fn merge(&mut self, other: Self) {
+        other.0.into_iter().for_each(|remark| self.add_many(&remark.kind, remark.count, || remark.example));
+    }
+
+    fn placed_in(mut self, unit: &Unit) -> Self {
+        self.0.iter_mut().for_each(|remark| remark.example = format!("{unit} {}", remark.example).trim_end().into());
+        self
+    }
+
+    fn sentences(&self) -> Vec<String> {
+        let sentence = |Remark { kind, example, count }: &Remark| match count {
+            _ if example.is_empty() => kind.clone(),
+            1 => format!("{kind}: {example}"),
+            _ => format!("{kind}: {example}, and {} more", count - 1),
+        };
+        self.0.iter().map(sentence).collect()
+    }
+}
+
+/// What is known from a share of the steps and ranks. Merging shares in order gives the whole.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Part {
+    /// Those of the earliest step that has any, one for each rank.
+    culprits: Vec<Culprit>,
+    coverage: Coverage,
+    missing: Remarks,
+    notes: Remarks,
+    differs: bool,
+    evidence: Option<Evidence>,
+    sensitivity: Option<Sensitivity>,
+    ranking: Vec<Ranked>,
+}
+
+#[derive(Serialize)]
+pub struct Answer {
+    pub verdict: Verdict,
+    pub culprit: Option<Culprit>,
+    pub coverage: Coverage,
+    /// What is missing that could hide a fault. Anything here rules out a pass.
+    pub missing: Vec<String>,
+    pub notes: Vec<String>,
+    /// The weakest kind of evidence that some tensor was compared by.
+    pub evidence: Option<Evidence>,
+    pub sensitivity: Option<Sensitivity>,
+    pub ranking: Vec<Ranked>,
+    pub reports: Vec<std::path::PathBuf>,
+}
+
+impl Part {
+    pub fn of(unit: &Unit, measured: &Measured, judgement: &Judgement) -> Self {
+        let (mut missing, mut notes) = (Remarks::default(), Remarks::default());
+        for (trace, side) in measured.traces.iter().zip(SIDE_NAMES) {
+            trace.gaps.iter().for_each(|gap| missing.add(&format!("the {side} is incomplete"), || format!("({gap})")));
+            trace.unseen.iter().for_each(|what| notes.add(&format!("not seen in the {side}: {what}"), String::new));
+        }
+        measured.damage.iter().for_each(|damage| missing.add("stored tensors are damaged", || format!("({damage})")));
+        let coverage = Coverage::of(measured, &mut missing, &mut notes);
+        reason::remarks(measured, judgement, &mut notes);
+
+        let target = measured.target();
+        let tensors = || target.value_indices().filter(|&value| target[value].tensor().is_some());
+        Self {
+            culprits: judgement
+                .culprit()
+                .map(|finding| reason::culprit(unit, measured, judgement, &finding))
+                .into_iter()
+                .collect(),
+            coverage,
+            missing: missing.placed_in(unit),
+            notes: notes.placed_in(unit),
+            differs: judgement
+                .rulings
+                .iter()
+                .any(|ruling| !matches!(ruling.standing, Standing::Identical | Standing::NotCompared)),
+            evidence: tensors()
+                .filter_map(|value| measured.difference(value))
+                .filter(|d| d.was_compared())
+                .map(|d| d.evidence)
+                .min(),
+            sensitivity: judgement.sensitivity(measured),
+            ranking: ranking::of(measured, judgement),
+        }
+    }
+
+    /// For a unit that the other side lacks. That says it all, unless the unit is empty too.
+    pub fn of_lone_unit(self, kind: &str, unit: &Unit) -> Self {
+        let mut part = Self { coverage: self.coverage, ..Self::default() };
+        if !part.coverage.is_total() || !self.missing.0.is_empty() {
+            part.add_missing(kind, unit.to_string());
+        }
+        part
+    }
+
+    pub fn add_missing(&mut self, kind: &str, example: String) {
+        self.missing.add(kind, || example);
+    }
+
+    pub fn add_note(&mut self, note: &str) {
+        self.notes.add(note, String::new);
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        self.culprits.extend(other.culprits);
+        self.culprits.sort_by_key(|culprit| (culprit.step, culprit.rank));
+        let earliest = self.culprits.first().map(|culprit| culprit.step);
+        self.culprits.retain(|culprit| Some(culprit.step) == earliest);
+        self.coverage.add(other.coverage);
+        self.missing.merge(other.missing);
+        self.notes.merge(other.notes);
+        self.differs |= other.differs;
+        self.evidence = self.evidence.into_iter().chain(other.evidence).min();
+        self.sensitivity = self.sensitivity.into_iter().chain(other.sensitivity).reduce(|a, b| Sensitivity {
+            forward: a.forward.max(b.forward),
+            backward: a.backward.into_iter().chain(b.backward).reduce(f64::max),
+        });
+        self.ranking = ranking::merged(std::mem::take(&mut self.ranking).into_iter().chain(other.ranking));
+    }
+
+    pub fn answer(mut self, reports: Vec<std::path::PathBuf>) -> Answer {
+        if self.coverage.tensors_compared == 0 && self.missing.0.is_empty() {
+            self.add_missing("no tensor was compared: the dumps are empty, or hold only structure", String::new());
+        }
+        // A rank that only received an error is not where it was made.
+        let culprit = self.culprits.iter().min_by_key(|culprit| culprit.cause == Cause::Communication).cloned();
+        let verdict = match () {
+            () if culprit.is_some() => Verdict::Diverged,
+            () if !self.missing.0.is_empty() => Verdict::Undetermined,
+            () if self.differs || !self.coverage.is_total() => Verdict::WithinNoise,
+            () => Verdict::Identical,
+        };
+        Answer {
+            verdict,
+            culprit,
+            coverage: self.coverage,
+            missing: self.missing.sentences(),
+            notes: self.notes.sentences(),
+            evidence: self.evidence,
+            sensitivity: self.sensitivity,
+            ranking: self.ranking,
+            reports,
+        }
+    }
+}

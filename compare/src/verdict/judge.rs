@@ -1,0 +1,391 @@
+//! One walk over the target's values in time order, which rules on each and collects the findings.
+
+use tensortap_format::entry::{Kind, Phase, Role};
+
+use super::allowance::{Place, kinks, underflows};
+use super::blame::{Maker, maker};
+use super::judgement::{Cause, Finding, Judgement, Ruling, Standing};
+use super::levels::Levels;
+use super::noise::{call_roundoffs, storage_roundoff, tolerance};
+use super::optimizer::Updates;
+use super::weights::{Distances, Weights};
+use super::{operators, randomness};
+use crate::align::TARGET;
+use crate::metrics::{Difference, Measured, Relation};
+use crate::model::{CallIx, Datum, Trace, ValueIx};
+
+/// Integers with this relative error have nothing to do with each other.
+const UNRELATED_INTEGERS: f64 = 0.7;
+/// Round-offs that may have built up in a part of the program that was not recorded.
+const UNRECORDED_ROUNDINGS: f64 = 16.0;
+
+/// What one rank's step leaves for its next.
+#[derive(Default)]
+pub struct History {
+    after_update: Distances,
+    gradient_errors: Distances,
+    has_parted: bool,
+}
+
+pub fn judge(measured: &Measured, history: &mut History) -> Judgement {
+    let History { after_update, gradient_errors, has_parted } = std::mem::take(history);
+    let target = measured.target();
+    let mut judge = Judge {
+        measured,
+        target,
+        call_roundoffs: call_roundoffs(measured),
+        judged_places: vec![None; measured.place_count()],
+        levels: Levels::default(),
+        updates: Updates::new(gradient_errors),
+        has_parted,
+        has_boundaries: target.values.iter().any(|value| target[value.call].is_boundary()),
+        gradients_underflow: false,
+        last_flip: None,
+        judgement: Judgement {
+            rulings: Vec::with_capacity(target.values.len()),
+            findings: Vec::new(),
+            flips: Vec::new(),
+            weights: Weights::survey(measured, after_update),
+        },
+    };
+    for value in target.value_indices() {
+        let ruling = measured.difference(value).map(|difference| judge.rule(value, difference));
+        judge.judgement.rulings.push(ruling.unwrap_or_default());
+    }
+    let Judge { mut judgement, updates, has_parted, .. } = judge;
+    let after_update = std::mem::take(&mut judgement.weights.known_distances);
+    *history = History { after_update, gradient_errors: updates.gradient_errors, has_parted };
+    judgement
+}
+
+struct Judge<'a> {
+    measured: &'a Measured,
+    target: &'a Trace,
+    call_roundoffs: Vec<f64>,
+    /// The same numbers are met at several boundaries, and are judged at the first.
+    judged_places: Vec<Option<Ruling>>,
+    levels: Levels,
+    updates: Updates<'a>,
+    has_parted: bool,
+    has_boundaries: bool,
+    gradients_underflow: bool,
+    /// The latest integers that differed, and the call inside which floats may follow them.
+    last_flip: Option<(Finding, Option<CallIx>)>,
+    judgement: Judgement,
+}
+
+impl<'a> Judge<'a> {
+    fn rule(&mut self, value: ValueIx, difference: &Difference) -> Ruling {
+        let (item, maker) = (&self.target[value], maker(self.target, value, |call| self.original(call)));
+        let kind = self.target[item.call].kind;
+        if !difference.was_compared() {
+            self.note_other_shape(value, difference, maker);
+            return Ruling::default();
+        }
+        let arithmetic =
+            [Some(item.call), maker.call].into_iter().flatten().map(|call| self.call_roundoffs[call.0 as usize]);
+        let roundoff = arithmetic.fold(storage_roundoff(self.measured, value), f64::max);
+        let place = self.measured.place(value).expect("it was measured");
+        let is_float = item.content().is_some_and(|content| content.dtype.is_float());
+        self.updates.note(self.target, value);
+
+        let ruling = match self.judged_places[place] {
+            _ if kind == Kind::Operator => return self.rule_on_operator(value, difference, maker, roundoff),
+            _ if kind == Kind::Optimizer && item.role == Role::Output => {
+                return self.rule_on_update(value, difference, maker, roundoff);
+            }
+            Some(Ruling { standing: Standing::Introduced, .. }) => {
+                Ruling { standing: Standing::Inherited, ..self.judged_places[place].unwrap_or_default() }
+            }
+            Some(earlier) => earlier,
+            None => {
+                let incoming = self.levels.incoming(self.target, value, maker);
+                let mut ruling = Ruling { standing: Standing::NotCompared, roundoff, incoming, allowed: 0.0 };
+                let cause = match item.role {
+                    Role::Parameter => self.judge_weight(value, difference, &mut ruling),
+                    Role::Buffer => None,
+                    _ if is_float || (matches!(item.datum, Datum::Float(_)) && item.role.is_result()) => {
+                        self.judge_floats(value, difference, maker, &mut ruling)
+                    }
+                    _ if item.tensor().is_some() => self.judge_integers(value, difference, maker, &ruling),
+                    _ => self.judge_setting(value, difference),
+                };
+                self.conclude(value, difference, maker, cause, &mut ruling);
+                // Zeros and the like are the same numbers by chance, and say nothing of their maker.
+                self.judged_places[place] = Some(ruling).filter(|_| item.role != Role::Buffer);
+                ruling
+            }
+        };
+        if is_float {
+            self.pass_on(value, difference);
+        }
+        ruling
+    }
+
+    fn original(&self, call: CallIx) -> CallIx {
+        self.measured.alignment.original(TARGET, call)
+    }
+
+    fn conclude(
+        &mut self,
+        value: ValueIx,
+        difference: &Difference,
+        maker: Maker,
+        cause: Option<Cause>,
+        ruling: &mut Ruling,
+    ) {
+        ruling.standing = match cause {
+            Some(cause) => {
+                self.report(Finding { value, maker, cause });
+                Standing::Introduced
+            }
+            None if difference.relation == Relation::Identical => Standing::Identical,
+            None if self.has_parted
+                && (difference.relation == Relation::NonFinite
+                    || difference.relative() > tolerance(ruling.roundoff)) =>
+            {
+                Standing::Inherited
+            }
+            None => Standing::Rounding,
+        };
+    }
+
+    fn report(&mut self, mut finding: Finding) {
+        if finding.cause == Cause::Computation && finding.maker.phase == Phase::Forward {
+            let is_inside = |scope: Option<CallIx>| {
+                finding.maker.call.is_some_and(|call| self.target.lineage(call).any(|outer| Some(outer) == scope))
+            };
+            let ranks_inside = finding
+                .maker
+                .call
+                .and_then(|call| kinks(self.target, call))
+                .is_some_and(|names| names.contains("Topk") || names.contains("Sort"));
+            match self.last_flip {
+                Some((flip, scope)) if scope.is_none() || is_inside(scope) => finding = flip,
+                _ if ranks_inside && self.levels.usual() > 0.0 => finding.cause = Cause::DiscreteFlip,
+                _ => {}
+            }
+        }
+        if matches!(finding.cause, Cause::Computation | Cause::DiscreteFlip)
+            && randomness::explains(self.measured, &finding)
+        {
+            finding.cause = Cause::Randomness;
+        }
+        self.has_parted = true;
+        self.judgement.findings.push(finding);
+    }
+
+    /// Makes a float's error part of what the code that receives it was given.
+    fn pass_on(&mut self, value: ValueIx, difference: &Difference) {
+        let (item, phase) = (&self.target[value], self.target.phase_of(value));
+        let own = self.original(item.call);
+        let error = if difference.relation == Relation::NonFinite { f64::INFINITY } else { difference.relative() };
+        let is_matrix = item.content().is_some_and(|content| content.shape.len() > 1);
+        match item.role {
+            Role::Input | Role::GradOutput => self.levels.give(Some(own), phase, error),
+            // A bias that starts at zero can differ wholly after one update, and still change nothing.
+            Role::Parameter if is_matrix => self.levels.give(Some(own), phase, error),
+            Role::Output | Role::GradInput => self.levels.give(self.target[own].parent, phase, error),
+            _ => {}
+        }
+        self.gradients_underflow |= phase == Phase::Backward
+            && item.role != Role::ParameterGrad
+            && [Some(item), self.measured.golden_value(value)]
+                .into_iter()
+                .flatten()
+                .filter_map(|side| side.content())
+                .any(underflows);
+    }
+
+    fn judge_floats(
+        &mut self,
+        value: ValueIx,
+        difference: &Difference,
+        maker: Maker,
+        ruling: &mut Ruling,
+    ) -> Option<Cause> {
+        let (item, error) = (&self.target[value], difference.relative());
+        let call = &self.target[item.call];
+        let from_unrecorded = match maker.call {
+            Some(made_by) => !self.target[made_by].selected || !self.shows_its_inputs(made_by, maker.phase),
+            None => {
+                item.role != Role::Input
+                    || self.measured.traces.iter().any(|trace| trace.header.filtered)
+                    || self.levels.usual() > 0.0
+            }
+        };
+        let received = call.kind == Kind::Collective && item.role == Role::Output;
+        let roundoff = if matches!(item.datum, Datum::Float(_)) {
+            ruling.roundoff.max(f32::EPSILON.into())
+        } else {
+            ruling.roundoff
+        };
+        let level =
+            ruling.incoming.max(roundoff * if from_unrecorded || received { UNRECORDED_ROUNDINGS } else { 1.0 });
+        let (measured, levels, gradients_underflow) = (self.measured, &self.levels, self.gradients_underflow);
+        let place = Place { measured, levels, value, difference, maker, level, roundoff, gradients_underflow };
+        ruling.allowed = place.allowed();
+        let norm_share = place.norm_share();
+        if call.kind == Kind::Optimizer {
+            ruling.allowed = ruling.allowed.max(self.updates.allowed_gradient_error(self.measured, value));
+        }
+
+        if difference.relative_norm_change() > ruling.allowed * norm_share {
+            ruling.allowed *= norm_share;
+        }
+        let is_sink = item.role == Role::ParameterGrad || call.kind == Kind::Optimizer;
+        if is_sink {
+            self.updates.note_gradient(self.measured, value, ruling.allowed);
+        } else if difference.relation == Relation::Measured {
+            self.levels.observe(self.target, value, error);
+        }
+        let unexplained = match difference.relation {
+            Relation::NonFinite => ruling.incoming.is_finite(),
+            _ => error > ruling.allowed,
+        };
+        unexplained.then(|| match maker.call {
+            _ if received => Cause::Communication,
+            None if item.role == Role::Input && self.target.header.filtered => Cause::Upstream,
+            None if item.role == Role::Input && call.is_boundary() => Cause::Input,
+            Some(made_by) if !self.target[made_by].selected && maker.phase == Phase::Forward => Cause::Upstream,
+            _ if difference.relation == Relation::NonFinite => Cause::NonFinite,
+            _ => Cause::Computation,
+        })
+    }
+
+    /// False where `data_mode` left out what a call was given.
+    fn shows_its_inputs(&self, call: CallIx, phase: Phase) -> bool {
+        let role = if phase == Phase::Forward { Role::Input } else { Role::GradOutput };
+        self.target[call].kind != Kind::Module
+            || self.target.values_of(call, role).next().is_some()
+            || self.levels.usual() > 0.0
+    }
+
+    fn judge_weight(&mut self, value: ValueIx, difference: &Difference, ruling: &mut Ruling) -> Option<Cause> {
+        let weights = &mut self.judgement.weights;
+        ruling.allowed = weights.allowance(self.measured, value);
+        let opens_the_case = weights.differ_throughout && !weights.may_be_drift && !self.has_parted;
+        weights.note_distance(self.measured, value);
+        if opens_the_case && Weights::is_beyond_rounding(self.measured, value) {
+            return Some(Cause::WeightsThroughout);
+        }
+        (difference.relation == Relation::NonFinite || difference.relative() > ruling.allowed).then_some(Cause::Weight)
+    }
+
+    fn judge_integers(
+        &mut self,
+        value: ValueIx,
+        difference: &Difference,
+        maker: Maker,
+        ruling: &Ruling,
+    ) -> Option<Cause> {
+        if difference.distance == 0.0 {
+            return None;
+        }
+        if maker.call.is_none()
+            && self.target[value].role == Role::Input
+            && self.target[self.target[value].call].is_boundary()
+        {
+            // Generation feeds each token back, and a token is an argmax of the call before.
+            let follows_a_call = self.levels.given(None, Phase::Forward) > 0.0
+                && self.target[value].content().is_some_and(|c| c.shape.last() == Some(&1));
+            return Some(if follows_a_call { Cause::DiscreteFlip } else { Cause::Input });
+        }
+        let rounding_could_flip =
+            ruling.incoming > 0.0 && (ruling.incoming > 1e-4 || difference.relative() < UNRELATED_INTEGERS);
+        if !rounding_could_flip && self.target[self.target[value].call].kind != Kind::Collective {
+            return Some(Cause::Computation);
+        }
+        self.note_flip(value, maker);
+        None
+    }
+
+    /// Which tokens an expert gets decides the shape of its input.
+    fn note_other_shape(&mut self, value: ValueIx, difference: &Difference, maker: Maker) {
+        let (item, call) = (&self.target[value], &self.target[self.target[value].call]);
+        if difference.relation != Relation::ShapesDiffer
+            || item.role != Role::Input
+            || !call.is_boundary()
+            || call.recomputed
+        {
+            return;
+        }
+        let trailing =
+            |side: Option<&crate::model::Value>| side.and_then(|side| Some(side.content()?.shape.get(1..)?.to_vec()));
+        if maker.call.is_some()
+            && self.levels.usual() > 0.0
+            && trailing(Some(item)) == trailing(self.measured.golden_value(value))
+        {
+            self.note_flip(value, maker);
+        } else if maker.call.is_none() && self.target.values_of(item.call, Role::Input).next() == Some(value) {
+            self.report(Finding { value, maker, cause: Cause::Input });
+        }
+    }
+
+    fn note_flip(&mut self, value: ValueIx, maker: Maker) {
+        let returned = self.target[value].role == Role::Output;
+        let scope = if returned { maker.call.and_then(|call| self.target[call].parent) } else { maker.call };
+        let is_same_event = self.last_flip.is_some_and(|(_, known)| known.is_some() && known == scope);
+        if !is_same_event {
+            self.last_flip = Some((Finding { value, maker, cause: Cause::DiscreteFlip }, scope));
+        }
+        self.judgement.flips.push(value);
+    }
+
+    fn judge_setting(&self, value: ValueIx, difference: &Difference) -> Option<Cause> {
+        let (item, kind) = (&self.target[value], self.target[self.target[value].call].kind);
+        let differs = difference.relation == Relation::Unequal || difference.relative() > 1e-6;
+        (differs && (kind == Kind::Saved || (kind == Kind::Optimizer && item.role == Role::Attribute)))
+            .then_some(Cause::Setting)
+    }
+
+    fn rule_on_update(&mut self, value: ValueIx, difference: &Difference, maker: Maker, roundoff: f64) -> Ruling {
+        let (allowed, is_explained) = self.updates.judge(self.measured, value);
+        self.judgement.weights.note_distance(self.measured, value);
+        let mut ruling = Ruling { standing: Standing::NotCompared, roundoff, incoming: self.levels.usual(), allowed };
+        let cause = if difference.relation == Relation::NonFinite { Cause::NonFinite } else { Cause::Update };
+        self.conclude(value, difference, maker, (!is_explained && !self.has_parted).then_some(cause), &mut ruling);
+        ruling
+    }
+
+    /// An operator inside a module that is recorded only narrows that module's finding: alone, many are ill-conditioned.
+    fn rule_on_operator(&mut self, value: ValueIx, difference: &Difference, maker: Maker, roundoff: f64) -> Ruling {
+        let (item, call) = (&self.target[value], &self.target[self.target[value].call]);
+        let incoming = self.levels.usual().max(self.levels.given(call.parent, call.phase));
+        let mut ruling =
+            Ruling { standing: Standing::NotCompared, roundoff, incoming, allowed: tolerance(incoming.max(roundoff)) };
+        let stands_alone = !call.recomputed && call.parent.is_none_or(|parent| !self.target[parent].selected);
+        let mut cause = None;
+        if difference.relation != Relation::Identical && item.tensor().is_some() {
+            if item.role == Role::Output {
+                let evidence = operators::Evidence::of(self.measured, value, incoming.max(roundoff));
+                ruling.allowed = evidence.allowed;
+                let is_unexplained = difference.relative() > ruling.allowed
+                    || (difference.relation == Relation::NonFinite && evidence.inputs_are_finite);
+                cause = match () {
+                    () if !is_unexplained || !evidence.is_reliable => None,
+                    () if evidence.has_other_setting => Some(Cause::Computation),
+                    () if difference.relation == Relation::NonFinite => stands_alone.then_some(Cause::NonFinite),
+                    () => stands_alone.then_some(Cause::Computation),
+                };
+            } else if !self.has_boundaries
+                && !self.has_parted
+                && self.judged_places[self.measured.place(value).unwrap_or_default()].is_none()
+            {
+                let beyond = difference.relative() > tolerance(incoming.max(roundoff * UNRECORDED_ROUNDINGS));
+                cause = beyond.then_some(if self.target.header.filtered { Cause::Upstream } else { Cause::Input });
+            }
+        }
+        let maker = Maker { call: call.parent.map(|parent| self.original(parent)), phase: maker.phase };
+        self.conclude(value, difference, maker, cause, &mut ruling);
+        if !self.has_boundaries {
+            self.judged_places[self.measured.place(value).unwrap_or_default()] = Some(ruling);
+            if item.content().is_some_and(|content| content.dtype.is_float())
+                && difference.relation == Relation::Measured
+            {
+                self.levels.observe(self.target, value, difference.relative());
+            }
+        }
+        ruling
+    }
+}

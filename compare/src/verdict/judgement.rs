@@ -1,0 +1,108 @@
+//! What the judge says of one step of one rank.
+
+use serde::{Deserialize, Serialize};
+use tensortap_format::entry::{Phase, Role};
+
+use super::blame::Maker;
+use super::weights::{Weights, quantile};
+use crate::metrics::Measured;
+use crate::model::ValueIx;
+
+/// A fault must be this much above what is allowed to be sure of showing through a sketch's scatter.
+const SCATTER: f64 = 1.3;
+/// The stated sensitivity holds for this share of all places.
+const SENSITIVE_SHARE: f64 = 0.95;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Standing {
+    #[default]
+    NotCompared,
+    Identical,
+    /// Explained by rounding, here or earlier.
+    Rounding,
+    /// Explained by an error that was introduced earlier.
+    Inherited,
+    Introduced,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Ruling {
+    pub standing: Standing,
+    pub roundoff: f64,
+    /// The harmless level when the value was made.
+    pub incoming: f64,
+    /// The relative error above which it would be called introduced.
+    pub allowed: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Computation,
+    NonFinite,
+    Weight,
+    WeightsThroughout,
+    Input,
+    Randomness,
+    /// The error was there when the recorded part began.
+    Upstream,
+    /// Integers differed first, and the floats followed.
+    DiscreteFlip,
+    Setting,
+    Update,
+    Communication,
+}
+
+#[derive(Clone, Copy)]
+pub struct Finding {
+    pub value: ValueIx,
+    pub maker: Maker,
+    pub cause: Cause,
+}
+
+/// The relative error that a fault would have had to exceed in forward, and in backward.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Sensitivity {
+    pub forward: f64,
+    pub backward: Option<f64>,
+}
+
+pub struct Judgement {
+    /// For each of the target's values.
+    pub rulings: Vec<Ruling>,
+    /// In time order.
+    pub findings: Vec<Finding>,
+    /// Integer tensors that differ.
+    pub flips: Vec<ValueIx>,
+    pub weights: Weights,
+}
+
+impl Judgement {
+    pub fn ruling(&self, value: ValueIx) -> &Ruling {
+        &self.rulings[value.0 as usize]
+    }
+
+    /// The first finding, except that a fault on top of a quantised model's small changes comes before those.
+    pub fn culprit(&self) -> Option<Finding> {
+        let is_background =
+            |finding: &&Finding| finding.cause == Cause::WeightsThroughout && self.weights.are_related();
+        self.findings.iter().find(|finding| !is_background(finding)).or(self.findings.first()).copied()
+    }
+
+    pub fn sensitivity(&self, measured: &Measured) -> Option<Sensitivity> {
+        let target = measured.target();
+        let of = |role: Role, phase: Phase| {
+            let results = target.value_indices().filter(|&value| {
+                let item = &target[value];
+                item.role == role
+                    && target[item.call].is_boundary()
+                    && target.phase_of(value) == phase
+                    && item.content().is_some_and(|c| c.dtype.is_float())
+            });
+            let mut allowed: Vec<_> =
+                results.map(|value| self.ruling(value).allowed).filter(|allowed| allowed.is_normal()).collect();
+            (!allowed.is_empty()).then(|| SCATTER * quantile(&mut allowed, SENSITIVE_SHARE))
+        };
+        Some(Sensitivity { forward: of(Role::Output, Phase::Forward)?, backward: of(Role::GradInput, Phase::Backward) })
+    }
+}

@@ -1,0 +1,22 @@
+//! Deciding where two runs really part: the first place whose error is explained neither by the error
+//! that came in nor by rounding. `docs/compare.md` gives the rules and their reasons.
+
+mod allowance;
+mod answer;
+mod blame;
+mod coverage;
+mod judge;
+mod judgement;
+mod levels;
+mod noise;
+mod operators;
+mod optimizer;
+mod randomness;
+mod ranking;
+mod reason;
+mod refine;
+mod weights;
+
+pub use answer::{Answer, Culprit, Part, Verdict};
+pub use judge::{History, judge};
+pub use judgement::{Judgement, Standing};

@@ -1,0 +1,105 @@
+//! Judging an optimizer's update. A sketch is linear, so the update's sketch is the weight's after minus before.
+
+use foldhash::HashMap;
+use tensortap_format::entry::{Content, Kind, Role};
+use tensortap_format::summary::BUCKETS;
+
+use super::noise::{storage_roundoff, tolerance};
+use super::weights::{Distances, key};
+use crate::metrics::{Measured, Relation};
+use crate::model::{Trace, ValueIx};
+
+/// The weight is rounded before and after, on both sides.
+const ROUNDINGS: f64 = 3.0;
+/// With a gradient that is not mostly noise, one side's update is never this many times the other's.
+const SIZE_RATIO: f64 = 1.7;
+const TRUSTED_GRADIENT_ERROR: f64 = 0.1;
+
+pub struct Updates<'a> {
+    /// The weight and the gradient that the optimizer was last given, by name.
+    given: HashMap<(Role, &'a str), ValueIx>,
+    /// For each weight, the worst relative error of any gradient so far. The optimizer's state remembers them all.
+    pub gradient_errors: Distances,
+    allowed_errors: Distances,
+}
+
+impl<'a> Updates<'a> {
+    pub fn new(gradient_errors: Distances) -> Self {
+        Self { given: HashMap::default(), gradient_errors, allowed_errors: Distances::default() }
+    }
+
+    pub fn note(&mut self, trace: &'a Trace, value: ValueIx) {
+        if trace[trace[value].call].kind == Kind::Optimizer {
+            self.given.insert((trace[value].role, &trace[value].slot), value);
+        }
+    }
+
+    pub fn note_gradient(&mut self, measured: &Measured, value: ValueIx, allowed: f64) {
+        let error = measured.difference(value).map_or(0.0, |difference| difference.relative());
+        self.allowed_errors.insert(key(measured, value), allowed.max(tolerance(error)));
+    }
+
+    /// Between backward and the update a gradient is only summed over ranks, clipped or unscaled.
+    pub fn allowed_gradient_error(&self, measured: &Measured, value: ValueIx) -> f64 {
+        self.allowed_errors.get(&key(measured, value)).copied().unwrap_or(f64::INFINITY)
+    }
+
+    /// The relative error that the updated weight may have, and whether the update is explained.
+    pub fn judge(&mut self, measured: &Measured, after: ValueIx) -> (f64, bool) {
+        let slot = &*measured.target()[after].slot;
+        let given = |role| self.given.get(&(role, slot)).and_then(|&value| Some((value, measured.difference(value)?)));
+        let (Some((before, old)), Some((_, gradient)), Some(new)) =
+            (given(Role::Parameter), given(Role::Input), measured.difference(after))
+        else {
+            return (f64::INFINITY, true);
+        };
+        if [old.relation, gradient.relation, new.relation].contains(&Relation::NonFinite) {
+            return (f64::INFINITY, old.relation == Relation::NonFinite || gradient.relation == Relation::NonFinite);
+        }
+        let worst =
+            self.gradient_errors.entry(key(measured, after)).or_insert(old.relative().min(TRUSTED_GRADIENT_ERROR));
+        *worst = worst.max(gradient.relative());
+        let sides =
+            |value: ValueIx| Some([measured.target()[value].content()?, measured.golden_value(value)?.content()?]);
+        let Some(update) = sides(before).zip(sides(after)).and_then(|(before, after)| Update::between(before, after))
+        else {
+            return (f64::INFINITY, true);
+        };
+        let rounding = ROUNDINGS * storage_roundoff(measured, after).max(2e-7) * new.norm();
+        let (smaller, larger) = (update.sizes[0].min(update.sizes[1]), update.sizes[0].max(update.sizes[1]));
+        let allowed = rounding + larger * allowed_share(*worst) + old.distance / 10.0;
+        let is_in_proportion = *worst > TRUSTED_GRADIENT_ERROR || larger <= SIZE_RATIO * smaller + rounding;
+        ((allowed + old.distance) / new.norm(), update.distance <= allowed && is_in_proportion)
+    }
+}
+
+struct Update {
+    /// `‖after - before‖` of each side.
+    sizes: [f64; 2],
+    /// The norm of the difference between the two sides' updates.
+    distance: f64,
+}
+
+impl Update {
+    fn between(before: [&Content; 2], after: [&Content; 2]) -> Option<Self> {
+        let change = |side: usize| {
+            let (before, after) =
+                (before[side].summary.sketch.as_ref()?.buckets(), after[side].summary.sketch.as_ref()?.buckets());
+            Some(std::array::from_fn::<_, BUCKETS, _>(|bucket| after[bucket] - before[bucket]))
+        };
+        let changes = [change(0)?, change(1)?];
+        let norm = |bucket: &dyn Fn(usize) -> f64| (0..BUCKETS).map(|index| bucket(index).powi(2)).sum::<f64>().sqrt();
+        Some(Self {
+            sizes: changes.map(|change| norm(&|bucket| change[bucket])),
+            distance: norm(&|bucket| changes[0][bucket] - changes[1][bucket]),
+        })
+    }
+}
+
+/// The share of an update that may differ when its gradient has this relative error.
+///
+/// Adam divides each element by its own size, so an element smaller than the noise can move the other
+/// way. That makes the share grow as a low power, up to a whole reversal for a gradient that is all noise.
+fn allowed_share(gradient_error: f64) -> f64 {
+    (1e-4 + 12.0 * gradient_error.powf(0.25)).min(3.0)
+}

@@ -1,0 +1,55 @@
+//! The modules that add the most error. This is the answer to read when every layer differs, as after quantisation.
+
+use foldhash::HashMap;
+use serde::{Deserialize, Serialize};
+use tensortap_format::entry::{Kind, Role};
+
+use super::Judgement;
+use crate::metrics::Measured;
+
+const LENGTH: usize = 20;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Ranked {
+    pub module: String,
+    /// The relative error of its output, less that of what it was given, taken as independent.
+    pub introduced: f64,
+}
+
+pub fn of(measured: &Measured, judgement: &Judgement) -> Vec<Ranked> {
+    let target = measured.target();
+    let worst = |call, role| {
+        let floats =
+            target.values_of(call, role).filter(|&value| target[value].content().is_some_and(|c| c.dtype.is_float()));
+        floats
+            .filter_map(|value| Some((measured.difference(value)?.relative(), value)))
+            .max_by(|a, b| a.0.total_cmp(&b.0))
+    };
+    let modules = target.call_indices().filter(|&call| target[call].kind == Kind::Module && !target[call].recomputed);
+    let ranked = modules.filter_map(|call| {
+        let (output, value) = worst(call, Role::Output)?;
+        let from_children = target[call]
+            .children
+            .iter()
+            .filter(|&&child| target[child].is_boundary())
+            .map(|&child| worst(child, Role::Output));
+        let given =
+            from_children.chain([worst(call, Role::Input)]).flatten().map(|(error, _)| error).fold(0.0, f64::max);
+        let introduced = (output.powi(2) - given.powi(2)).max(0.0).sqrt();
+        (introduced > judgement.ruling(value).roundoff)
+            .then(|| Ranked { module: target[call].name.to_string(), introduced })
+    });
+    merged(ranked)
+}
+
+/// Keeps each module's worst, in falling order.
+pub fn merged(entries: impl IntoIterator<Item = Ranked>) -> Vec<Ranked> {
+    let mut worst = HashMap::<String, f64>::default();
+    for Ranked { module, introduced } in entries {
+        worst.entry(module).and_modify(|known| *known = known.max(introduced)).or_insert(introduced);
+    }
+    let mut ranking: Vec<_> = worst.into_iter().map(|(module, introduced)| Ranked { module, introduced }).collect();
+    ranking.sort_by(|a, b| b.introduced.total_cmp(&a.introduced).then_with(|| a.module.cmp(&b.module)));
+    ranking.truncate(LENGTH);
+    ranking
+}

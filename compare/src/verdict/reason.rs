@@ -1,0 +1,185 @@
+//! Putting a finding into words.
+
+use tensortap_format::Section;
+use tensortap_format::entry::{Kind, Phase, Role};
+
+use super::answer::{Culprit, Remarks};
+use super::judgement::{Cause, Finding, Judgement};
+use super::refine;
+use crate::align::{GOLDEN, TARGET};
+use crate::metrics::{Measured, Relation};
+use crate::model::{CallIx, Frame, Trace, ValueIx};
+use crate::read::Unit;
+use crate::report::percent;
+
+pub fn culprit(unit: &Unit, measured: &Measured, judgement: &Judgement, finding: &Finding) -> Culprit {
+    let target = measured.target();
+    let Finding { value, maker, cause } = *finding;
+    let can_refine =
+        matches!(cause, Cause::Computation | Cause::NonFinite | Cause::DiscreteFlip | Cause::Update | Cause::Setting);
+    let operator = can_refine.then(|| refine::operator(measured, judgement, finding)).flatten();
+    let seen_at = target[value].call;
+    let section = match target[value].role.section() {
+        Section::ParameterGrads if maker.call != Some(measured.alignment.original(TARGET, seen_at)) => {
+            Section::Backward
+        }
+        section => section,
+    };
+    let name = match (operator, maker.call) {
+        (Some(operator), _) => target.record_name(operator, Section::Call),
+        (None, Some(call)) if target[call].is_boundary() => target.record_name(call, section),
+        (None, call) => target.record_name(call.unwrap_or(seen_at), section),
+    };
+    // Without an operator, the nearest line is where the call that showed the error was made.
+    let source = target[operator.unwrap_or(seen_at)].stack.source();
+    let defined_at =
+        maker.call.and_then(|call| target[call].definition.frames().next()).filter(|frame| !frame.internal);
+    Culprit {
+        step: unit.step,
+        rank: unit.folder.rank,
+        module: maker
+            .call
+            .filter(|_| maker.phase != Phase::Optimizer)
+            .map_or("", |call| target.module_path(call))
+            .into(),
+        phase: maker.phase,
+        name,
+        source: source.map(Frame::place).unwrap_or_default(),
+        reason: reason(measured, judgement, finding, operator),
+        cause,
+        value: target.value_name(value),
+        operator: operator.map(|operator| target[operator].name.to_string()),
+        code: source.map(|frame| frame.code.to_string()).unwrap_or_default(),
+        defined_at: defined_at.map(Frame::place),
+        relative_error: measured.difference(value).map_or(0.0, |difference| difference.relative()),
+        allowed_error: judgement.ruling(value).allowed,
+    }
+}
+
+fn reason(measured: &Measured, judgement: &Judgement, finding: &Finding, operator: Option<CallIx>) -> String {
+    let (target, value, weights) = (measured.target(), finding.value, &judgement.weights);
+    let (what, how) = (describe(target, value), how_it_differs(measured, value));
+    let ruling = judgement.ruling(value);
+    let allowed = percent(ruling.allowed);
+    let main = match finding.cause {
+        Cause::Computation if ruling.incoming == 0.0 => {
+            format!("{what} {how}, though all before it agrees exactly; rounding explains at most {allowed}")
+        }
+        Cause::Computation => format!(
+            "{what} {how}; the error up to here was {}, and with rounding that explains at most {allowed}",
+            percent(ruling.incoming)
+        ),
+        Cause::NonFinite | Cause::Setting => format!("{what} {how}"),
+        Cause::Weight => format!("{what} {how} before it is used, while the other weights agree"),
+        Cause::WeightsThroughout => format!(
+            "the weights differ throughout: {} of {} matrices, typically by {}, and {what} first. Load the same checkpoint, or \
+             call seed_all before building the model. If the target is quantised, see the ranking",
+            weights.differing_matrices,
+            weights.matrices,
+            percent(weights.median_error)
+        ),
+        Cause::Input => format!("the inputs differ: {what} {how}. Give both runs the same data in the same order"),
+        Cause::Randomness => format!(
+            "{what} {how} because of randomness: the two runs drew different random numbers, as dropout does. Call \
+             seed_all() in both, and across kinds of device seed_all(rm_dropout=True)"
+        ),
+        Cause::Upstream => {
+            format!("{what} {how} on arrival, so the fault is in a part that was not recorded. Widen list or scope")
+        }
+        Cause::DiscreteFlip => format!(
+            "a discrete flip: {what} holds other integers, and the floats that follow part. Rounding can do this to \
+             near ties in top-k or argmax; otherwise the indices are computed wrongly"
+        ),
+        Cause::Update => format!("the update of {} is not explained by its gradient", target[value].slot),
+        Cause::Communication => format!("{what} {how}, more than what any recorded rank sent"),
+    };
+    let at = operator.map(|operator| format!("It first shows in {}", target[operator].name));
+    let suspect =
+        operator.or(finding.maker.call).filter(|_| matches!(finding.cause, Cause::Computation | Cause::NonFinite));
+    let hints = suspect.into_iter().flat_map(|call| hints(measured, judgement, call));
+    let recomputed =
+        target[target[value].call].recomputed.then(|| "This is the recomputation, and the first forward agreed".into());
+    [main].into_iter().chain(at).chain(hints).chain(recomputed).collect::<Vec<_>>().join(". ")
+}
+
+fn describe(target: &Trace, value: ValueIx) -> String {
+    let (item, call) = (&target[value], &target[target[value].call]);
+    let (slot, owner) = (&item.slot, if call.name.is_empty() { "the model" } else { &call.name });
+    match item.role {
+        Role::Input if call.kind == Kind::Optimizer => format!("the gradient of {slot} that the optimizer gets"),
+        Role::Input => format!("input {slot} of {owner}"),
+        Role::Output if call.kind == Kind::Saved => owner.into(),
+        Role::Output => format!("output {slot} of {owner}"),
+        Role::Parameter => format!("the weight {}", target.weight_name(value)),
+        Role::Buffer => format!("the buffer {}", target.weight_name(value)),
+        Role::GradOutput => format!("the gradient of output {slot} of {owner}"),
+        Role::GradInput => format!("the gradient of input {slot} of {owner}"),
+        Role::ParameterGrad => format!("the gradient of {}", target.weight_name(value)),
+        Role::Attribute => format!("{slot} of {owner}"),
+    }
+}
+
+fn how_it_differs(measured: &Measured, value: ValueIx) -> String {
+    let (Some(difference), Some(golden)) = (measured.difference(value), measured.golden_value(value)) else {
+        return String::new();
+    };
+    let item = &measured.target()[value];
+    match (difference.relation, item.content().zip(golden.content())) {
+        (Relation::NonFinite, Some((ours, theirs))) => {
+            let [ours, theirs] = [ours, theirs]
+                .map(|c| format!("{} NaN, {} +Inf and {} -Inf", c.summary.nan, c.summary.pos_inf, c.summary.neg_inf));
+            if ours == theirs {
+                format!("has its {ours} in other places")
+            } else {
+                format!("has {ours}, and the golden run {theirs}")
+            }
+        }
+        (Relation::Measured, Some((ours, _))) if ours.dtype.is_float() => {
+            format!("is off by {}", percent(difference.relative()))
+        }
+        (Relation::Measured, Some(_)) => "holds other integers".into(),
+        _ => format!("is {}, and in the golden run {}", item.datum, golden.datum),
+    }
+}
+
+/// What else differs about the suspect call, and may be why.
+fn hints(measured: &Measured, judgement: &Judgement, call: CallIx) -> Vec<String> {
+    let target = measured.target();
+    let stands_out = |value: &ValueIx| match (measured.difference(*value), target[*value].role) {
+        (Some(difference), Role::Buffer) => difference.relative() > judgement.ruling(*value).roundoff,
+        (Some(difference), Role::Input | Role::Attribute) => {
+            difference.relation != Relation::Identical && target[*value].tensor().is_none()
+        }
+        _ => false,
+    };
+    let differing = target[call].values.iter().copied().filter(stands_out).take(3);
+    let mut hints: Vec<_> = differing
+        .map(|value| format!("Also, {} {}", describe(target, value), how_it_differs(measured, value)))
+        .collect();
+    match measured.alignment.calls.of(TARGET, call).map(|golden| &measured.traces[GOLDEN][golden]) {
+        Some(golden) if golden.class != target[call].class => {
+            hints.push(format!("It is a {}, and in the golden run a {}", target[call].class, golden.class))
+        }
+        None if target[call].kind == Kind::Operator => hints.push("The golden run has no such operator there".into()),
+        _ => {}
+    }
+    hints
+}
+
+/// What a reader should know even if nothing was found.
+pub fn remarks(measured: &Measured, judgement: &Judgement, notes: &mut Remarks) {
+    let target = measured.target();
+    for &flip in &judgement.flips {
+        notes.add("discrete flips (integer tensors that differ, as near ties in top-k or argmax do)", || {
+            target.value_name(flip)
+        });
+    }
+    if measured.loss_scale != 1.0 {
+        notes
+            .add("gradients were compared without the loss scale", || format!("(a factor of {})", measured.loss_scale));
+    }
+    if judgement.weights.may_be_drift && judgement.weights.differ_throughout {
+        let example = || format!("(by {})", percent(judgement.weights.median_error));
+        notes.add("the weights had drifted apart in steps that were not recorded", example);
+    }
+}

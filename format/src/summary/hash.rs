@@ -1,0 +1,31 @@
+//! The content hash. It is a sum, so threads and devices can work on parts in any order.
+
+use super::keys::{HASH_KEYS, PAGE, Stream, mix, random};
+
+/// The share of `bytes`, which begin on the page boundary `offset`, in their tensor's hash.
+#[inline(always)]
+pub fn share(bytes: &[u8], offset: usize) -> u64 {
+    let mut total = 0u64;
+    for (index, page) in bytes.chunks(PAGE).enumerate() {
+        let (pairs, rest) = page.as_chunks::<8>();
+        let mut sum = 0u64;
+        for (&pair, &keys) in pairs.iter().zip(&HASH_KEYS.0) {
+            sum = sum.wrapping_add(keyed(pair, keys));
+        }
+        if !rest.is_empty() {
+            let mut padded = [0; 8];
+            padded[..rest.len()].copy_from_slice(rest);
+            sum = sum.wrapping_add(keyed(padded, HASH_KEYS.0[pairs.len()]));
+        }
+        total = total.wrapping_add(mix(sum ^ random(Stream::HashPage, offset / PAGE + index)));
+    }
+    total
+}
+
+/// 32-bit words, not 64: modulo 2^64, two flipped top bits would cancel.
+#[inline(always)]
+fn keyed(pair: [u8; 8], keys: u64) -> u64 {
+    const LOW: u64 = u32::MAX as u64;
+    let words = u64::from_le_bytes(pair);
+    ((words & LOW) * (keys & LOW)).wrapping_add((words >> 32) * (keys >> 32))
+}

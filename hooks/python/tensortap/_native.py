@@ -1,0 +1,177 @@
+"""The calls into libtensortap.so. The other side of them is `ffi/src/binding.rs`."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import json
+import os
+import struct
+import weakref
+from array import array
+from collections.abc import Mapping
+from ctypes import c_bool, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tensortap._command import AnyPath
+
+# Plain numbers, since enums are slow where these are used.
+MODULE, FUNCTION, OPERATOR, COLLECTIVE, OPTIMIZER, SAVED = range(6)
+FORWARD, BACKWARD, OPTIMIZING = range(3)
+INPUT, PARAMETER, BUFFER, OUTPUT, GRAD_OUTPUT, GRAD_INPUT, PARAMETER_GRAD, ATTRIBUTE = range(8)
+RUNNING, RETURNED, RAISED = range(3)
+TENSOR, BOOL, INT, FLOAT, TEXT, UNREADABLE = range(6)
+_FACT, _UNSEEN, _GAP, _WARNING = range(4)
+
+_pack_call = struct.Struct("=QQIIIIHBBB").pack
+
+_SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "last_error": (c_char_p,),
+    "open": (c_void_p, c_char_p, c_char_p),
+    "close": (None, c_void_p),
+    "set_rank": (None, c_void_p, c_uint32, c_uint32),
+    "start": (None, c_void_p),
+    "stop": (None, c_void_p),
+    "is_recording": (c_bool, c_void_p),
+    "step": (None, c_void_p),
+    "set_step": (None, c_void_p, c_uint64),
+    "flush": (None, c_void_p),
+    "binding_reopen": (c_void_p, c_void_p),
+    "binding_finish": (None, c_void_p),
+    "binding_settings": (c_char_p, c_void_p),
+    "binding_text": (c_uint32, c_void_p, c_char_p),
+    "binding_frame": (c_uint32, c_void_p, c_uint32, c_uint32, c_uint32, c_uint32, c_uint32, c_bool),
+    "binding_note": (None, c_void_p, c_uint32, c_char_p, c_char_p),
+    "binding_begin": (c_uint64, c_void_p, c_char_p),
+    "binding_values": (None, c_void_p, c_uint64, c_char_p, c_size_t, c_uint32),
+}
+# The others keep the GIL, so that no Python thread can free a tensor while it is being read.
+_WAITING = ("flush", "binding_finish")
+
+
+@functools.cache
+def _library() -> dict[str, Any]:
+    try:
+        # A preloaded copy and a second one would be two runtimes.
+        library = ctypes.CDLL("libtensortap.so", os.RTLD_NOLOAD)
+    except OSError:
+        library = ctypes.CDLL(str(next(Path(__file__).parent.glob("libtensortap*.so"))))
+    return {
+        name: (ctypes.CFUNCTYPE if name in _WAITING else ctypes.PYFUNCTYPE)(*types)((f"tensortap_{name}", library))
+        for name, types in _SIGNATURES.items()
+    }
+
+
+def _encode(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
+
+
+class Texts(dict[str, int]):
+    """Gives any text its id."""
+
+    _REMEMBERED = 1 << 17
+
+    def __init__(self, pointer: int) -> None:
+        self._pointer = pointer
+
+    def __missing__(self, text: str) -> int:
+        if len(self) >= self._REMEMBERED:
+            self.clear()
+        number: int = _library()["binding_text"](self._pointer, _encode(text))
+        self[text] = number
+        return number
+
+
+class Session:
+    """A native session. A call's handle has bit `role` set for each role whose values are wanted."""
+
+    def __init__(self, pointer: int | None) -> None:
+        library = _library()
+        if not pointer:
+            raise ValueError(library["last_error"]().decode())
+        self._pointer = pointer
+        self._begin, self._values = library["binding_begin"], library["binding_values"]
+        self.texts = Texts(pointer)
+        # Not at exit, when hooks may still run; the library finishes open sessions itself.
+        weakref.finalize(self, library["close"], pointer).atexit = False
+
+    @classmethod
+    def open(cls, config_path: AnyPath | None, overrides: Mapping[str, object]) -> Session:
+        path = None if config_path is None else os.fsencode(config_path)
+        return cls(_library()["open"](path, json.dumps(overrides, default=_plain).encode()))
+
+    def reopened(self) -> Session:
+        return Session(self._call("binding_reopen"))
+
+    def settings(self) -> dict[str, Any]:
+        return dict(json.loads(self._call("binding_settings")))
+
+    def set_rank(self, rank: int, world_size: int) -> None:
+        self._call("set_rank", rank, world_size)
+
+    def start(self) -> None:
+        self._call("start")
+
+    def stop(self) -> None:
+        self._call("stop")
+
+    def is_recording(self) -> bool:
+        return bool(self._call("is_recording"))
+
+    def step(self) -> None:
+        self._call("step")
+
+    def set_step(self, step: int) -> None:
+        self._call("set_step", step)
+
+    def flush(self) -> None:
+        self._call("flush")
+
+    def finish(self) -> None:
+        self._call("binding_finish")
+
+    def frame(self, caller: int, file: str, line: int, function: str, code: str, internal: bool) -> int:
+        texts = self.texts
+        return int(self._call("binding_frame", caller, texts[file], line, texts[function], texts[code], internal))
+
+    def begin(
+        self,
+        kind: int,
+        phase: int,
+        name: int,
+        class_name: int,
+        parent: int,
+        stack: int,
+        definition: int = 0,
+        origin: int = 0,
+        compute: int = 0,
+        recomputed: bool = False,
+    ) -> int:
+        call = _pack_call(parent, origin, name, class_name, stack, definition, compute, kind, phase, recomputed)
+        handle: int = self._begin(self._pointer, call)
+        return handle
+
+    def values(self, call: int, words: list[int], outcome: int = RUNNING) -> None:
+        self._values(self._pointer, call, array("q", words).tobytes(), len(words), outcome)
+
+    def add_fact(self, key: str, value: object) -> None:
+        self._call("binding_note", _FACT, _encode(key), _encode(str(value)))
+
+    def add_unseen(self, what: str) -> None:
+        self._call("binding_note", _UNSEEN, None, _encode(what))
+
+    def add_gap(self, why: str) -> None:
+        self._call("binding_note", _GAP, None, _encode(why))
+
+    def warn(self, message: str) -> None:
+        self._call("binding_note", _WARNING, None, _encode(message))
+
+    def _call(self, name: str, *arguments: object) -> Any:
+        return _library()[name](self._pointer, *arguments)
+
+
+def _plain(value: Any) -> object:
+    """Config values that JSON does not know: paths, and ranges or sets of steps."""
+    return os.fspath(value) if isinstance(value, os.PathLike) else list(value)

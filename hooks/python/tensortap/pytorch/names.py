@@ -1,0 +1,117 @@
+"""Which modules are recorded, and under which paths."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Sequence
+from typing import Union
+
+from torch import nn
+
+Models = Union[nn.Module, Sequence[nn.Module], None]
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+_WRAPPED_AS = {
+    "DistributedDataParallel": "module",
+    "DataParallel": "module",
+    "DeepSpeedEngine": "module",
+    "OptimizedModule": "_orig_mod",
+}
+_MAX_NAMED_UNSEEN = 20
+
+
+class Named:
+    __slots__ = ("ids", "module", "path", "was_called")
+
+    def __init__(self, module: nn.Module, path: str) -> None:
+        self.module, self.path = module, path
+        self.was_called = False
+        # The ids of its path, class and definition, once it has been called.
+        self.ids: tuple[int, int, int] | None = None
+
+
+def as_list(model: Models) -> list[nn.Module]:
+    models = [] if model is None else list(model) if isinstance(model, (list, tuple)) else [model]
+    modules = [item for item in models if isinstance(item, nn.Module)]
+    if len(modules) != len(models):
+        raise TypeError(f"model must be a torch.nn.Module or a list of them, not {type(model).__name__}")
+    return modules
+
+
+class Names:
+    """It holds modules for one step only, so that the program can free them."""
+
+    def __init__(self) -> None:
+        self.by_id: dict[int, Named] = {}
+        self._parameters: dict[int, tuple[str, nn.Module]] | None = None
+        self.is_discovering = True
+        self._prefixes: dict[int, str] = {}
+
+    def add_models(self, model: Models) -> None:
+        self.is_discovering = model is None
+        for index, root in enumerate(as_list(model)):
+            self.add(root, "" if root is model else str(index))
+
+    def add(self, root: nn.Module, prefix: str) -> None:
+        self._parameters = None
+        for path, module in root.named_modules(prefix=prefix):
+            if id(module) not in self.by_id:
+                self.by_id[id(module)] = Named(module, path)
+
+    def discover(self, module: nn.Module) -> Named | None:
+        """Names the whole model around a module that the program called directly.
+
+        The first model with parameters keeps its own paths. Others go under their class name.
+        """
+        root = module if id(module) in self._prefixes else _outermost_owner(module)
+        while (inner := _WRAPPED_AS.get(type(root).__name__)) is not None:
+            root = getattr(root, inner)
+        if id(root) not in self._prefixes:
+            taken, name = set(self._prefixes.values()), type(root).__name__
+            has_parameters = next(root.parameters(), None) is not None
+            if has_parameters and "" not in taken:
+                name = ""
+            elif has_parameters and name in taken:
+                name += str(len(taken))
+            self._prefixes[id(root)] = name
+        self.add(root, self._prefixes[id(root)])
+        return self.by_id.get(id(module))
+
+    def owner_of(self, parameter: object) -> tuple[str, nn.Module] | None:
+        """A parameter's full name, and the first module that holds it."""
+        if self._parameters is None:
+            self._parameters = {
+                id(held): (f"{named.path}.{name}".lstrip("."), named.module)
+                for named in reversed(self.by_id.values())
+                for name, held in named.module._parameters.items()
+            }
+        return self._parameters.get(id(parameter))
+
+    def never_called(self) -> str:
+        """The outermost modules that did not pass through `__call__`, if any module did."""
+        paths: list[str] = []
+        for named in self.by_id.values():
+            if not named.was_called and named.path and not isinstance(named.module, _CONTAINERS):
+                inside_last = paths and named.path.startswith(f"{paths[-1]}.")
+                paths += [] if inside_last else [named.path]
+        if not paths or not any(named.was_called for named in self.by_id.values()):
+            return ""
+        more = f" and {len(paths) - _MAX_NAMED_UNSEEN} more" if len(paths) > _MAX_NAMED_UNSEEN else ""
+        return ", ".join(paths[:_MAX_NAMED_UNSEEN]) + more
+
+    def end_step(self) -> None:
+        self.by_id.clear()
+        self._parameters = None
+
+
+def _outermost_owner(module: nn.Module) -> nn.Module:
+    """Modules do not know their parents. The garbage collector does, at the price of one scan."""
+    owners = {
+        id(child): candidate
+        for candidate in gc.get_objects()
+        if issubclass(type(candidate), nn.Module)
+        for child in vars(candidate).get("_modules", {}).values()
+    }
+    while (owner := owners.pop(id(module), None)) is not None:
+        module = owner
+    return module
