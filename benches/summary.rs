@@ -55,6 +55,8 @@ fn main() {
     report("float64", DType::F64, &filled(|x| f64::from(x).to_le_bytes()), false);
     report("float8_e4m3fn", DType::F8E4M3, &filled(|x| [(x * 120.0).abs() as u8]), false);
     report("int64", DType::I64, &filled(|x| ((x * 1e9) as i64).to_le_bytes()), false);
+    let hash = gigabytes_per_second(|| tensortap_format::summary::hash_bytes(black_box(&floats), |job| job()));
+    println!("{:<22} {hash:>8.1}", "the hash alone");
     let masked = filled(|x| if x < 0.0 { f32::NEG_INFINITY } else { x }.to_le_bytes());
     report("float32, half -inf", DType::F32, &masked, false);
     report("float32, transposed", DType::F32, &floats, true);

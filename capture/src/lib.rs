@@ -8,6 +8,7 @@ mod claim;
 pub mod config;
 mod content;
 mod fork;
+mod memo;
 mod payloads;
 mod queue;
 mod risk;
@@ -15,6 +16,7 @@ mod select;
 mod session;
 mod step;
 mod symbols;
+pub mod wire;
 mod workers;
 mod writer;
 

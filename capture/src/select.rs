@@ -12,7 +12,7 @@ use crate::symbols::Symbols;
 /// A call's id together with what is wanted of it, so that a hook can skip the rest without asking again.
 ///
 /// Bit `r` of the low byte is set if values of the `r`th [`Role`] are wanted. 0 stands for no call.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct CallHandle(pub u64);
 
 impl CallHandle {
@@ -22,6 +22,7 @@ impl CallHandle {
     /// The same for `tensor_list`.
     const TENSOR_LISTED: u64 = 1 << 12;
     const OPERATOR: u64 = 1 << 13;
+    const BOUNDARY: u64 = 1 << 14;
     const ID: u32 = 16;
 
     pub fn id(self) -> CallId {
@@ -38,6 +39,11 @@ impl CallHandle {
 
     pub(crate) fn saves(self, role: Role) -> bool {
         self.0 & 1 << (Self::SAVED_SECTIONS + role.section() as u32) != 0
+    }
+
+    /// Whether the call writes its outputs itself, rather than hands on what inner calls wrote.
+    pub(crate) fn writes(self) -> bool {
+        self.0 & Self::BOUNDARY == 0
     }
 
     pub(crate) fn is_operator(self) -> bool {
@@ -86,7 +92,11 @@ impl Selector {
     /// Sets `call.selected`, and says what is wanted of the call.
     pub fn begin(&mut self, call: &mut Call, parent: CallHandle, symbols: &Symbols) -> CallHandle {
         let config = self.config.clone();
-        let mut bits = if call.kind == Kind::Operator { CallHandle::OPERATOR } else { 0 };
+        let mut bits = match call.kind {
+            Kind::Operator => CallHandle::OPERATOR,
+            Kind::Module | Kind::Function => CallHandle::BOUNDARY,
+            _ => 0,
+        };
         let mut listed = [config.list.is_empty(); 3];
         let mut saved = [config.task == Task::Tensor; 3];
         if config.is_filtered() || !config.tensor_list.is_empty() {

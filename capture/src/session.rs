@@ -13,6 +13,7 @@ use tensortap_format::entry::{CallId, Entry, Header, Outcome, Rank, Step, Value}
 use crate::claim::Claim;
 use crate::config::{Config, ConfigError, ConfigSource, spelling};
 use crate::fork::Process;
+use crate::memo::Memo;
 use crate::payloads::SentPayloads;
 use crate::select::CallHandle;
 use crate::step::{CallSpec, OpenStep};
@@ -44,6 +45,7 @@ struct State {
     open: Option<OpenStep>,
     next_call: CallId,
     sent: SentPayloads,
+    memo: Arc<Memo>,
     recorded_steps: u64,
     told_of_failure: bool,
 }
@@ -74,6 +76,7 @@ impl Session {
             open: None,
             next_call: CallId(1),
             sent: SentPayloads::default(),
+            memo: Arc::default(),
             recorded_steps: 0,
             told_of_failure: false,
         };
@@ -95,6 +98,11 @@ impl Session {
 
     pub fn is_recording(&self) -> bool {
         self.recording.load(Ordering::Relaxed) && !self.is_inherited()
+    }
+
+    /// Whether the config selects this step and rank, started or not.
+    pub fn is_step_selected(&self) -> bool {
+        !self.is_inherited() && self.state.read().selects(self.step())
     }
 
     pub fn config(&self) -> Arc<Config> {
@@ -157,6 +165,7 @@ impl Session {
             (state.started, state.finished) = (false, true);
             state.writer = None;
             state.claim = None;
+            state.memo = Arc::default();
         });
     }
 
@@ -241,8 +250,7 @@ impl Session {
             Some(claim) => claim,
             None => state.claim.insert(Arc::new(Claim::take(&self.first_config.dump_path, state.rank)?)).clone(),
         };
-        let selected = config.steps.contains(self.step().0) && config.ranks.contains(state.rank.0.into());
-        if !selected || config.dump_enable == Some(false) {
+        if !state.selects(self.step()) {
             return Ok(());
         }
         let writer = match state.writer.clone() {
@@ -267,7 +275,8 @@ impl Session {
         let sent = std::mem::take(&mut state.sent);
         let sent = if writer.take_payload_loss() { SentPayloads::default() } else { sent };
         writer.send_now(Message::BeginStep(Box::new(header), claim));
-        state.open = Some(OpenStep::new(config, writer, self.symbols.clone(), state.next_call, sent));
+        state.open =
+            Some(OpenStep::new(config, writer, self.symbols.clone(), state.memo.clone(), state.next_call, sent));
         Ok(())
     }
 
@@ -296,6 +305,16 @@ impl Session {
                 Err(error) => tracing::warn!("{error}. The previous config stays in force"),
             }
         }
+    }
+}
+
+impl State {
+    fn selects(&self, step: Step) -> bool {
+        let config = &self.config;
+        !self.finished
+            && config.dump_enable != Some(false)
+            && config.steps.contains(step.0)
+            && config.ranks.contains(self.rank.0.into())
     }
 }
 

@@ -9,13 +9,14 @@ use tensortap_format::{DType, Section, TensorView};
 
 use crate::config::{Config, Level};
 use crate::content;
+use crate::memo::Memo;
 use crate::payloads::{SentPayloads, stored_form};
 use crate::select::{CallHandle, Selector};
 use crate::symbols::Symbols;
-use crate::writer::{Lifetime, Message, Writer};
+use crate::writer::{Lifetime, Message, Values, Writer};
 
 /// What a hook knows of a call that is beginning. See [`Call`] for the fields.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct CallSpec {
     pub kind: Kind,
     pub phase: Phase,
@@ -33,6 +34,7 @@ pub struct OpenStep {
     pub config: Arc<Config>,
     pub writer: Arc<Writer>,
     symbols: Arc<Symbols>,
+    memo: Arc<Memo>,
     first_call: CallId,
     calls: Mutex<Calls>,
     storing: Mutex<Storing>,
@@ -64,6 +66,7 @@ impl OpenStep {
         config: Arc<Config>,
         writer: Arc<Writer>,
         symbols: Arc<Symbols>,
+        memo: Arc<Memo>,
         first_call: CallId,
         sent: SentPayloads,
     ) -> Self {
@@ -76,7 +79,7 @@ impl OpenStep {
             told_of_stale_gradients: false,
         };
         let storing = Storing { sent, parameter_storages: HashSet::default() };
-        Self { config, writer, symbols, first_call, calls: Mutex::new(calls), storing: Mutex::new(storing) }
+        Self { config, writer, symbols, memo, first_call, calls: Mutex::new(calls), storing: Mutex::new(storing) }
     }
 
     pub fn end(self) -> EndedStep {
@@ -149,7 +152,7 @@ impl OpenStep {
                 || self.calls.lock().selector.admits(call.id(), role.section())
         };
         let wanted = values.into_iter().filter(|value| call.wants(value.role) && in_scope(value.role));
-        let values: Vec<_> = wanted.map(|value| self.read(call, value)).collect();
+        let values: Values = wanted.map(|value| self.read(call, value)).collect();
         if outcome.is_some() && self.config.scope.is_some() {
             self.calls.lock().selector.end(call.id());
         }
@@ -166,17 +169,18 @@ impl OpenStep {
         }
     }
 
-    fn read(&self, call: CallHandle, Value { role, slot, data }: Value<TensorView>) -> Value<Content> {
+    fn read(&self, call: CallHandle, Value { role, slot, data }: Value<TensorView>) -> Value<Arc<Content>> {
         let storage = if let Data::Tensor(_, traits) = &data { traits.storage } else { 0 };
         let data = data.map_content(|view| {
             let view = content::sliced(view, &self.config.slices);
-            let mut content = content::describe(&view, self.config.summary_mode);
+            let mut content =
+                self.memo.describe(&view, self.config.summary_mode, storage, role == Role::Output && call.writes());
             if call.saves(role) && self.writer.takes_payloads() {
                 let (stored, payload) = stored_form(view, call.is_operator());
                 let mut storing = self.storing.lock();
                 let lifetime = storing.lifetime(role, storage);
                 storing.sent.send(&self.writer, &stored, payload.digest, lifetime);
-                content.payload = Some(payload);
+                Arc::make_mut(&mut content).payload = Some(payload);
             }
             content
         });

@@ -1,17 +1,17 @@
-//! The calls that the Python package makes. They take interned names and packed words, so that an
-//! event costs one cheap call. They change with the package and are no part of the documented API.
+//! The calls that the Python package makes. They change with the package and are no part of the documented API.
 
-use std::ffi::c_char;
+use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
 
 use tensortap_capture::config::spelling;
-use tensortap_capture::{CallHandle, CallSpec, Session, Symbols};
-use tensortap_format::entry::{Data, Frame, FrameId, Kind, Outcome, Phase, Role, TensorTraits, TextId, Value};
-use tensortap_format::{DType, Shape, Strides, TensorView};
+use tensortap_capture::wire::{self, Entries, RawTensor};
+use tensortap_capture::{CallHandle, Session, Symbols};
+use tensortap_format::TensorView;
+use tensortap_format::entry::{Data, Frame, FrameId, Outcome, TextId, Value};
 
-use crate::boundary::{Error, answer, guard, run_in, tensortap_text, try_in};
+use crate::boundary::{answer, guard, run_in, tensortap_text};
 use crate::session::{hand_out, tensortap_session};
-use crate::tensor::{dtype_of, host_view};
+use crate::tensor::host_view;
 
 /// cbindgen:ignore
 #[unsafe(no_mangle)]
@@ -24,6 +24,12 @@ pub extern "C" fn tensortap_binding_reopen(session: &tensortap_session) -> *mut 
 #[unsafe(no_mangle)]
 pub extern "C" fn tensortap_binding_finish(session: Option<&tensortap_session>) {
     run_in(session, Session::finish);
+}
+
+/// cbindgen:ignore
+#[unsafe(no_mangle)]
+pub extern "C" fn tensortap_binding_is_step_selected(session: Option<&tensortap_session>) -> bool {
+    run_in(session, Session::is_step_selected)
 }
 
 /// The part of the config that decides which hooks are needed, as JSON.
@@ -82,111 +88,62 @@ pub extern "C" fn tensortap_binding_note(
     });
 }
 
-/// The fields of a [`CallSpec`]. Enums are their positions, and a dtype is `code | bits << 8`.
-/// cbindgen:ignore
-#[repr(C, packed)]
-#[derive(Clone, Copy)]
-pub struct PackedCall {
-    parent: u64,
-    origin: u64,
-    name: u32,
-    class: u32,
-    stack: u32,
-    definition: u32,
-    compute: u16,
-    kind: u8,
-    phase: u8,
-    recomputed: u8,
-}
-
-/// Returns a [`CallHandle`].
 /// cbindgen:ignore
 #[unsafe(no_mangle)]
-pub extern "C" fn tensortap_binding_begin(session: Option<&tensortap_session>, call: &PackedCall) -> u64 {
-    run_in(session, |session| {
-        session.begin(CallSpec {
-            kind: Kind::ALL[usize::from(call.kind)],
-            phase: Phase::ALL[usize::from(call.phase)],
-            name: TextId(call.name),
-            class: TextId(call.class),
-            parent: CallHandle(call.parent),
-            origin: CallHandle(call.origin),
-            stack: FrameId(call.stack),
-            definition: FrameId(call.definition),
-            compute: (call.compute != 0).then(|| packed_dtype(call.compute.into()).ok()).flatten(),
-            recomputed: call.recomputed != 0,
-        })
-    })
-    .0
+pub extern "C" fn tensortap_binding_entries() -> &'static Entries {
+    &Entries { intern, begin, record }
 }
 
-/// Records `count` words of values; see [`Words::value`]. `outcome` is 0 to go on, 1 if the call
-/// returned and 2 if it raised.
-/// cbindgen:ignore
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn tensortap_binding_values(
-    session: Option<&tensortap_session>,
-    call: u64,
-    words: *const [u8; 8],
-    count: usize,
-    outcome: u32,
-) {
-    try_in(session, |session| {
-        let Some(symbols) = session.symbols() else { return Ok(()) };
-        // SAFETY: the package passes a bytes object of that many words.
-        let mut words = Words(unsafe { std::slice::from_raw_parts(words, count) }.iter());
-        // SAFETY: the package holds each tensor that it describes until this call returns.
-        let values = std::iter::from_fn(|| (words.0.len() > 0).then(|| unsafe { words.value(symbols) }));
-        let outcome = [None, Some(Outcome::Returned), Some(Outcome::Raised)][outcome as usize];
-        session.record(CallHandle(call), values, outcome);
-        Ok(())
-    });
+/// # Safety
+/// `session` is a live session, and the other two describe a slice.
+unsafe fn with_bytes<T: Default>(
+    session: *const c_void,
+    bytes: *const u8,
+    length: usize,
+    work: impl FnOnce(&Session, &Symbols, &[u8]) -> T,
+) -> T {
+    // SAFETY: the caller's promise.
+    let (session, bytes) =
+        unsafe { (session.cast::<tensortap_session>().as_ref(), std::slice::from_raw_parts(bytes, length)) };
+    run_in(session, |session| session.symbols().map(|symbols| work(session, symbols, bytes)).unwrap_or_default())
 }
 
-fn packed_dtype(word: u64) -> Result<DType, Error> {
-    dtype_of(word as u8, (word >> 8) as u8)
+unsafe extern "C" fn intern(session: *const c_void, text: *const u8, length: usize) -> u32 {
+    // SAFETY: see `Entries`.
+    unsafe { with_bytes(session, text, length, |_, symbols, text| symbols.intern(&String::from_utf8_lossy(text)).0) }
 }
 
-struct Words<'a>(std::slice::Iter<'a, [u8; 8]>);
+unsafe extern "C" fn begin(session: *const c_void, call: *const u8, length: usize) -> u64 {
+    // SAFETY: see `Entries`.
+    unsafe { with_bytes(session, call, length, |session, _, call| session.begin(wire::take_call(call)).0) }
+}
 
-impl<'a> Words<'a> {
-    fn next(&mut self) -> u64 {
-        u64::from_ne_bytes(*self.0.next().expect("a value is whole"))
-    }
+unsafe extern "C" fn record(session: *const c_void, values: *const u8, length: usize, call: u64, outcome: u32) {
+    let work = |session: &Session, symbols: &Symbols, bytes: &[u8]| {
+        // SAFETY: the hook holds each tensor that it describes until this call returns.
+        let values = wire::take_values(bytes).map(|value| unsafe { viewed(value, symbols) });
+        session.record(
+            CallHandle(call),
+            values,
+            [None, Some(Outcome::Returned), Some(Outcome::Raised)][outcome as usize],
+        );
+    };
+    // SAFETY: see `Entries`.
+    unsafe { with_bytes(session, values, length, work) }
+}
 
-    /// A value is `tag | role << 8 | slot << 32` and one more word. For a tensor that word is
-    /// `dtype | requires_grad << 16 | layout << 32`, and the rest of its description follows.
-    unsafe fn value(&mut self, symbols: &Symbols) -> Value<TensorView<'a>> {
-        let (head, word) = (self.next(), self.next());
-        let data = match head as u8 {
-            0 => {
-                let traits = TensorTraits {
-                    storage: self.next(),
-                    requires_grad: word >> 16 & 1 != 0,
-                    layout: TextId((word >> 32) as u32),
-                };
-                // SAFETY: the caller's promise.
-                match unsafe { self.view(word) } {
-                    Ok(view) => Data::Tensor(view, traits),
-                    Err(error) => Data::Unreadable(symbols.intern(&error.to_string())),
-                }
-            }
-            1 => Data::Bool(word != 0),
-            2 => Data::Int(word as i64),
-            3 => Data::Float(f64::from_bits(word)),
-            4 => Data::Text(TextId(word as u32)),
-            _ => Data::Unreadable(TextId(word as u32)),
-        };
-        Value { role: Role::ALL[usize::from((head >> 8) as u8)], slot: TextId((head >> 32) as u32), data }
-    }
-
-    unsafe fn view(&mut self, dtype: u64) -> Result<TensorView<'a>, Error> {
-        let [start, bytes, offset, dimensions] = [(); 4].map(|()| self.next() as usize);
-        let shape: Shape = (0..dimensions).map(|_| self.next()).collect();
-        let strides: Strides = (0..dimensions).map(|_| self.next() as i64).collect();
-        let dtype = packed_dtype(dtype)?;
-        let allocation = if start == 0 { 0..0 } else { start..start + bytes };
-        // SAFETY: the caller's promise.
-        unsafe { host_view(start + offset * dtype.size(), allocation, dtype, &shape, &strides) }
-    }
+/// # Safety
+/// The tensor's allocation stays alive while the view is in use.
+unsafe fn viewed<'a>(Value { role, slot, data }: Value<RawTensor>, symbols: &Symbols) -> Value<TensorView<'a>> {
+    let data =
+        data.map_content(|RawTensor { allocation_start: start, allocation_bytes, offset, dtype, shape, strides }| {
+            let allocation = if start == 0 { 0..0 } else { start..start + allocation_bytes };
+            // SAFETY: the caller's promise.
+            unsafe { host_view(start + offset * dtype.size(), allocation, dtype, &shape, &strides) }
+        });
+    let data = match data {
+        Data::Tensor(Err(error), _) => Data::Unreadable(symbols.intern(&error.to_string())),
+        data => data.map_content(|view| view.expect("the error is handled above")),
+    };
+    Value { role, slot, data }
 }

@@ -60,7 +60,7 @@ pub struct tensortap_tensor {
     pub byte_offset: u64,
 }
 
-pub fn dtype_of(code: u8, bits: u8) -> Result<DType, Error> {
+fn dtype_of(code: u8, bits: u8) -> Result<DType, Error> {
     use DType::*;
     use tensortap_dtype_code::*;
     const KNOWN: [(tensortap_dtype_code, &[DType]); 8] = [

@@ -26,6 +26,14 @@ pub enum DType {
 }
 
 impl DType {
+    pub const ALL: [Self; 18] = {
+        use DType::*;
+        [
+            Bool, U8, I8, U16, I16, U32, I32, U64, I64, F8E4M3, F8E5M2, F16, BF16, F32, F64, Complex32, Complex64,
+            Complex128,
+        ]
+    };
+
     /// The type of one real number of an element: a complex element is two of them.
     pub fn component(self) -> Self {
         match self {

@@ -129,6 +129,15 @@ impl<'a> TensorView<'a> {
         &self.shape
     }
 
+    pub fn strides(&self) -> &Strides {
+        &self.strides
+    }
+
+    /// All bytes from the lowest element to the highest, as they lie.
+    pub fn memory(&self) -> &'a [u8] {
+        self.memory
+    }
+
     /// The size of the tensor once laid out row-major.
     pub fn byte_len(&self) -> usize {
         self.axes.iter().map(|axis| axis.length).product::<usize>() * self.dtype.size()

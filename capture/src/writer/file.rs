@@ -19,6 +19,7 @@ const MAX_WINDOW: u64 = 4 << 20;
 const MIN_WINDOW: u64 = 128 << 10;
 /// ext2 to ext4, XFS, tmpfs and overlayfs: not network, FUSE or copy-on-write file systems.
 const KEEP_RESERVATIONS: [u32; 4] = [0xef53, 0x5846_5342, 0x0102_1994, 0x794c_7630];
+/// Sketches and tensors barely shrink at any level, and `flush` waits for this.
 const ZSTD_LEVEL: i32 = 1;
 
 pub struct GrowingFile {

@@ -8,6 +8,7 @@ use foldhash::{HashMap, HashSet};
 use tensortap_format::entry::{CallId, Content, ContentId, Data, Entry, FrameId, Payload, TextId, Value};
 use tensortap_format::{DType, Shape, layout, log};
 
+use super::Values;
 use super::budget::Budget;
 use super::file::GrowingFile;
 use crate::symbols::Symbols;
@@ -54,7 +55,7 @@ impl StepLog {
         log::write_entry(entry, &mut self.batch);
     }
 
-    pub fn add_values(&mut self, call: CallId, values: Vec<Value<Content>>) {
+    pub fn add_values(&mut self, call: CallId, values: Values) {
         let mut values = values.into_iter().peekable();
         while values.peek().is_some() {
             let some = values.by_ref().take(MAX_VALUES_PER_ENTRY).map(|value| self.define_value(value)).collect();
@@ -83,7 +84,7 @@ impl StepLog {
         ended
     }
 
-    fn define_value(&mut self, Value { role, slot, data }: Value<Content>) -> Value<ContentId> {
+    fn define_value(&mut self, Value { role, slot, data }: Value<Arc<Content>>) -> Value<ContentId> {
         self.define_text(slot);
         match data {
             Data::Tensor(_, traits) => self.define_text(traits.layout),
@@ -93,7 +94,7 @@ impl StepLog {
         Value { role, slot, data: data.map_content(|content| self.define_content(content)) }
     }
 
-    fn define_content(&mut self, content: Content) -> ContentId {
+    fn define_content(&mut self, content: Arc<Content>) -> ContentId {
         let summary = &content.summary;
         let key = summary
             .hash
@@ -107,7 +108,7 @@ impl StepLog {
         let id = ContentId(self.content_count);
         self.content_count += 1;
         self.contents.extend(key.map(|key| (key, id)));
-        self.add(&Entry::Content(content));
+        self.add(&Entry::Content(Arc::unwrap_or_clone(content)));
         id
     }
 

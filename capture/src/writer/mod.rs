@@ -22,10 +22,13 @@ use crate::config::Config;
 use crate::queue::{Producer, queue};
 use crate::symbols::Symbols;
 
+/// Most calls hand over one or two at a time, which then need no allocation.
+pub type Values = smallvec::SmallVec<[Value<Arc<Content>>; 2]>;
+
 pub enum Message {
     BeginStep(Box<Header>, Arc<Claim>),
     Entry(Entry),
-    Values(CallId, Vec<Value<Content>>, Option<Outcome>),
+    Values(CallId, Values, Option<Outcome>),
     /// Its bytes follow, with no other payload in between.
     BeginPayload(PayloadHead),
     PayloadBytes(Vec<u8>),

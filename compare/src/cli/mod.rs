@@ -1,6 +1,7 @@
 //! The command line. Each command has a file with its flags and what it does.
 
 mod compare;
+mod dump;
 mod serve;
 mod show;
 
@@ -27,6 +28,7 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Dump(dump::Flags),
     Compare(compare::Flags),
     Show(show::Flags),
     #[command(hide = true)]
@@ -46,9 +48,10 @@ const SPELLINGS: [(&str, &str); 2] = [("-tp", "--target_path"), ("-gp", "--golde
 
 pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
     let arguments: Vec<_> = respelled(arguments).collect();
-    let wants_json = arguments.iter().any(|argument| argument == "--json");
+    let wants_json = arguments.iter().take_while(|argument| *argument != "--").any(|argument| argument == "--json");
     let mut out = BufWriter::new(QuietPipe(io::stdout().lock()));
     let result = match Cli::parse_from(arguments).command {
+        Command::Dump(flags) => dump::run(flags),
         Command::Compare(flags) => compare::run(flags, &mut out),
         Command::Show(flags) => show::run(flags, &mut out),
         Command::Serve(flags) => serve::run(flags, &mut out),

@@ -1,6 +1,32 @@
 //! The content hash. It is a sum, so threads and devices can work on parts in any order.
 
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+
+use fearless_simd::{Level, dispatch};
+
 use super::keys::{HASH_KEYS, PAGE, Stream, mix, random};
+
+const PIECE: usize = 256 * PAGE;
+
+/// The hash that the summary of a tensor with these row-major bytes has. `workers` is as for
+/// [`Summary::with_workers`](super::Summary::with_workers).
+pub fn hash_bytes(bytes: &[u8], workers: impl Fn(&(dyn Fn() + Sync))) -> u64 {
+    let (total, next) = (AtomicU64::new(0), AtomicUsize::new(0));
+    let job = || {
+        while let start = next.fetch_add(PIECE, Ordering::Relaxed)
+            && start < bytes.len()
+        {
+            let piece = &bytes[start..bytes.len().min(start + PIECE)];
+            total.fetch_add(dispatch!(Level::new(), _ => share(piece, start)), Ordering::Relaxed);
+        }
+    };
+    if bytes.len() > PIECE {
+        workers(&job)
+    } else {
+        job()
+    }
+    total.into_inner()
+}
 
 /// The share of `bytes`, which begin on the page boundary `offset`, in their tensor's hash.
 #[inline(always)]

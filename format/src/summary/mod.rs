@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::element::{Number, NumberJob, for_dtype};
 use crate::{DType, TensorView};
+pub use hash::hash_bytes;
 pub use sketch::Sketch;
 
 pub const BUCKETS: usize = 64;

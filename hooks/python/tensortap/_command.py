@@ -21,7 +21,9 @@ class Error(Exception):
 @functools.cache
 def binary() -> str:
     """The one that was installed with this package, even if its environment is not activated."""
-    installed = (file.locate() for package in importlib.metadata.distributions(name="tensortap") for file in package.files or ())
+    installed = (
+        file.locate() for package in importlib.metadata.distributions(name="tensortap") for file in package.files or ()
+    )
     path = next((str(path) for path in installed if os.fspath(path).endswith("bin/tensortap")), None)
     path = shutil.which(path or "tensortap")
     if path is None:

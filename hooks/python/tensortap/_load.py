@@ -130,7 +130,9 @@ class Dump:
 
     def find(self, text: str = "", step: int | None = None, rank: int | None = None) -> list[Record]:
         """The records whose name holds `text`."""
-        chosen = (index for index, unit in enumerate(self._units) if step in (None, unit[0]) and rank in (None, unit[1]))
+        chosen = (
+            index for index, unit in enumerate(self._units) if step in (None, unit[0]) and rank in (None, unit[1])
+        )
         return [record for index in chosen for record in self._unit(index)[0] if text in record.name]
 
     def _unit(self, index: int) -> tuple[list[Record], list[str], list[str]]:

@@ -6,13 +6,13 @@ import ctypes
 import functools
 import json
 import os
-import struct
 import weakref
-from array import array
 from collections.abc import Mapping
-from ctypes import c_bool, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p
+from ctypes import c_bool, c_char_p, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from tensortap._tap import VERSION
 
 if TYPE_CHECKING:
     from tensortap._command import AnyPath
@@ -22,12 +22,14 @@ MODULE, FUNCTION, OPERATOR, COLLECTIVE, OPTIMIZER, SAVED = range(6)
 FORWARD, BACKWARD, OPTIMIZING = range(3)
 INPUT, PARAMETER, BUFFER, OUTPUT, GRAD_OUTPUT, GRAD_INPUT, PARAMETER_GRAD, ATTRIBUTE = range(8)
 RUNNING, RETURNED, RAISED = range(3)
-TENSOR, BOOL, INT, FLOAT, TEXT, UNREADABLE = range(6)
 _FACT, _UNSEEN, _GAP, _WARNING = range(4)
+_MAX_NOTES_PER_STEP = 100
 
-_pack_call = struct.Struct("=QQIIIIHBBB").pack
+# A kind of call, and the ids of its name, class and definition.
+Identity = tuple[int, int, int, int]
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
+    "version": (c_char_p,),
     "last_error": (c_char_p,),
     "open": (c_void_p, c_char_p, c_char_p),
     "close": (None, c_void_p),
@@ -39,16 +41,14 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "set_step": (None, c_void_p, c_uint64),
     "flush": (None, c_void_p),
     "binding_reopen": (c_void_p, c_void_p),
+    "binding_is_step_selected": (c_bool, c_void_p),
     "binding_finish": (None, c_void_p),
     "binding_settings": (c_char_p, c_void_p),
     "binding_text": (c_uint32, c_void_p, c_char_p),
     "binding_frame": (c_uint32, c_void_p, c_uint32, c_uint32, c_uint32, c_uint32, c_uint32, c_bool),
     "binding_note": (None, c_void_p, c_uint32, c_char_p, c_char_p),
-    "binding_begin": (c_uint64, c_void_p, c_char_p),
-    "binding_values": (None, c_void_p, c_uint64, c_char_p, c_size_t, c_uint32),
+    "binding_entries": (c_void_p,),
 }
-# The others keep the GIL, so that no Python thread can free a tensor while it is being read.
-_WAITING = ("flush", "binding_finish")
 
 
 @functools.cache
@@ -58,10 +58,10 @@ def _library() -> dict[str, Any]:
         library = ctypes.CDLL("libtensortap.so", os.RTLD_NOLOAD)
     except OSError:
         library = ctypes.CDLL(str(next(Path(__file__).parent.glob("libtensortap*.so"))))
-    return {
-        name: (ctypes.CFUNCTYPE if name in _WAITING else ctypes.PYFUNCTYPE)(*types)((f"tensortap_{name}", library))
-        for name, types in _SIGNATURES.items()
-    }
+    functions = {name: ctypes.CFUNCTYPE(*types)((f"tensortap_{name}", library)) for name, types in _SIGNATURES.items()}
+    if (version := functions["version"]().decode()) != VERSION:
+        raise ImportError(f"libtensortap.so {version} is preloaded, and this package is {VERSION}; use one version")
+    return functions
 
 
 def _encode(text: str) -> bytes:
@@ -85,15 +85,14 @@ class Texts(dict[str, int]):
 
 
 class Session:
-    """A native session. A call's handle has bit `role` set for each role whose values are wanted."""
-
     def __init__(self, pointer: int | None) -> None:
         library = _library()
         if not pointer:
             raise ValueError(library["last_error"]().decode())
         self._pointer = pointer
-        self._begin, self._values = library["binding_begin"], library["binding_values"]
+        self.addresses: tuple[int, int] = (pointer, library["binding_entries"]())
         self.texts = Texts(pointer)
+        self._noted: set[str] = set()
         # Not at exit, when hooks may still run; the library finishes open sessions itself.
         weakref.finalize(self, library["close"], pointer).atexit = False
 
@@ -120,10 +119,15 @@ class Session:
     def is_recording(self) -> bool:
         return bool(self._call("is_recording"))
 
+    def is_step_selected(self) -> bool:
+        return bool(self._call("binding_is_step_selected"))
+
     def step(self) -> None:
+        self._noted.clear()
         self._call("step")
 
     def set_step(self, step: int) -> None:
+        self._noted.clear()
         self._call("set_step", step)
 
     def flush(self) -> None:
@@ -136,37 +140,22 @@ class Session:
         texts = self.texts
         return int(self._call("binding_frame", caller, texts[file], line, texts[function], texts[code], internal))
 
-    def begin(
-        self,
-        kind: int,
-        phase: int,
-        name: int,
-        class_name: int,
-        parent: int,
-        stack: int,
-        definition: int = 0,
-        origin: int = 0,
-        compute: int = 0,
-        recomputed: bool = False,
-    ) -> int:
-        call = _pack_call(parent, origin, name, class_name, stack, definition, compute, kind, phase, recomputed)
-        handle: int = self._begin(self._pointer, call)
-        return handle
-
-    def values(self, call: int, words: list[int], outcome: int = RUNNING) -> None:
-        self._values(self._pointer, call, array("q", words).tobytes(), len(words), outcome)
-
     def add_fact(self, key: str, value: object) -> None:
         self._call("binding_note", _FACT, _encode(key), _encode(str(value)))
 
     def add_unseen(self, what: str) -> None:
-        self._call("binding_note", _UNSEEN, None, _encode(what))
+        self._add_once(_UNSEEN, what)
 
     def add_gap(self, why: str) -> None:
-        self._call("binding_note", _GAP, None, _encode(why))
+        self._add_once(_GAP, why)
 
     def warn(self, message: str) -> None:
         self._call("binding_note", _WARNING, None, _encode(message))
+
+    def _add_once(self, kind: int, text: str) -> None:
+        if text not in self._noted and len(self._noted) < _MAX_NOTES_PER_STEP:
+            self._noted.add(text)
+            self._call("binding_note", kind, None, _encode(text))
 
     def _call(self, name: str, *arguments: object) -> Any:
         return _library()[name](self._pointer, *arguments)

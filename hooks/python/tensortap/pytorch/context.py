@@ -7,46 +7,57 @@ import threading
 import traceback
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
 
 import torch
 
-from tensortap._native import Session
+from tensortap._native import FORWARD, Session
+from tensortap._tap import Region, Tap
 from tensortap.pytorch.stacks import Stacks
-from tensortap.pytorch.tensors import DTYPE_CODES
-from tensortap.pytorch.values import Values
-
-_is_autocasting = torch._C._is_any_autocast_enabled
 
 
 class Scope:
     """A call that is under way and may enclose others."""
 
-    __slots__ = ("call", "frame", "inner_exits", "phase", "stack")
+    __slots__ = ("call", "frame", "phase", "region", "stack", "task")
 
-    def __init__(self, call: int, phase: int, frame: FrameType | None, stack: int) -> None:
+    def __init__(self, call: int, phase: int, frame: FrameType | None, stack: int, task: int = -1) -> None:
         self.call, self.phase = call, phase
+        # The backward pass during which it began, if any.
+        self.task = task
         # Stacks inside the scope are read only as far as this frame.
         self.frame, self.stack = frame, stack
-        # For each autograd node that an inner call returned, the edges by which its gradient leaves that call.
-        self.inner_exits: dict[Any, Any] = {}
+        self.region: Region | None = None
+
+    @classmethod
+    def outermost(cls) -> Scope:
+        return cls(0, FORWARD, None, 0)
+
+    def encloses(self, frame: FrameType | None) -> bool:
+        while frame is not None and frame is not self.frame:
+            frame = frame.f_back
+        return frame is not None
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.scopes = [Scope(0, 0, None, 0)]
+        self.scopes: list[Scope] = []
+        # Stands for the program when no module is running, or for the optimizer.
+        self.outside = Scope.outermost()
         self.muted = 0
 
 
 class Context:
     def __init__(self, session: Session) -> None:
         self.session = session
-        self.values = Values(session)
+        self.tap = Tap(session)
         self.stacks = Stacks(session)
         self.thread = _Thread()
         # Hooks outlive a stop on graphs and on other threads, so each asks this first.
         self.active = False
-        self._told: set[str] = set()
+
+    def activate(self, active: bool) -> None:
+        self.active = active
+        self.tap.activate(active)
 
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:
@@ -68,27 +79,11 @@ class Context:
     def fail(self, error: Exception) -> None:
         """A failure to capture is never the program's problem: it goes on, and the dump says what happened."""
         place = traceback.extract_tb(error.__traceback__)[-1]
-        why = f"capture failed at {place.filename}:{place.lineno}: {type(error).__name__}: {error}"
-        if self._is_news(f"{place.filename}:{place.lineno}"):
-            self.session.add_gap(why)
-
-    def unseen(self, what: str) -> None:
-        if self._is_news(what):
-            self.session.add_unseen(what)
-
-    def end_step(self) -> None:
-        self._told.clear()
-
-    def _is_news(self, key: str) -> bool:
-        is_news = key not in self._told
-        self._told.add(key)
-        return is_news
+        self.session.add_gap(f"capture failed at {place.filename}:{place.lineno}: {type(error).__name__}: {error}")
 
 
-def autocast_code() -> int:
-    """The dtype that autocast computes in, or 0."""
-    if _is_autocasting():
-        for device in ("cpu", "cuda", "xpu", torch._C._get_privateuse1_backend_name()):
-            if torch.is_autocast_enabled(device):
-                return DTYPE_CODES[torch.get_autocast_dtype(device)]
-    return 0
+def autocast_dtype() -> torch.dtype | None:
+    for device in ("cpu", "cuda", "xpu", torch._C._get_privateuse1_backend_name()):
+        if torch.is_autocast_enabled(device):
+            return torch.get_autocast_dtype(device)
+    return None

@@ -8,9 +8,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
+from torch import nn
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from tensortap._native import Session
+from tensortap.pytorch.automatic import Automatic
+from tensortap.pytorch.functions import wrapper
 from tensortap.pytorch.names import Models
 from tensortap.pytorch.patch import patched
 from tensortap.pytorch.recorder import Recorder
@@ -19,6 +22,9 @@ if TYPE_CHECKING:
     from tensortap._command import AnyPath
 
 _TASK_KEYS = ("scope", "list", "tensor_list", "data_mode", "summary_mode", "slice")
+
+_custom_apis: dict[tuple[int, str], contextlib.ExitStack] = {}
+_module_dumps = contextlib.ExitStack()
 
 
 class PrecisionDebugger:
@@ -47,6 +53,7 @@ class PrecisionDebugger:
         if previous is not None and identity in (previous._identity, (None, {})):
             return previous
         session = Session.open(config_path, overrides)
+        Automatic.give_way()
         if previous is not None:
             previous._patches.close()
             previous._recorder.finish()
@@ -94,6 +101,30 @@ class PrecisionDebugger:
         cls._current().flush()
 
     @classmethod
+    def save(cls, variable: object, name: str, save_backward: bool = True) -> None:
+        """Records a value or a nested container under `name`, and later its gradient."""
+        if not isinstance(name, str):
+            raise TypeError(f"name must be a string, not {type(name).__name__}")
+        cls._current().save(variable, name, save_backward)
+
+    @classmethod
+    def register_custom_api(cls, module: object, api: str, api_prefix: str | None = None) -> None:
+        """Records each call of the function `api` of a Python module, as `<api_prefix>.<api>`."""
+        if not callable(function := getattr(module, api, None)):
+            raise ValueError(f"{module!r} has no function named {api!r}")
+        if (id(module), api) not in _custom_apis:
+            name = f"{api_prefix or getattr(module, '__name__', 'Custom')}.{api}"
+            recorded = wrapper(name, function, lambda: cls._instance and cls._instance._recorder.functions)
+            _custom_apis[id(module), api] = undo = contextlib.ExitStack()
+            undo.enter_context(patched(module, api, recorded))
+
+    @classmethod
+    def restore_custom_api(cls, module: object, api: str) -> None:
+        """Undoes `register_custom_api`."""
+        if (undo := _custom_apis.pop((id(module), api), None)) is not None:
+            undo.close()
+
+    @classmethod
     def _current(cls) -> Recorder:
         self = PrecisionDebugger._instance
         if self is None:
@@ -101,6 +132,17 @@ class PrecisionDebugger:
         if self._recorder.pid != os.getpid():
             self._recorder = Recorder(self._recorder.session.reopened())
         return self._recorder
+
+
+def module_dump(module: nn.Module, dump_name: str) -> None:
+    """Until `module_dump_end`, records `module` under `dump_name` and no operators."""
+    if not isinstance(module, nn.Module) or not isinstance(dump_name, str):
+        raise TypeError("module_dump takes a torch.nn.Module and a name")
+    _module_dumps.enter_context(PrecisionDebugger._current().only_module(module, dump_name))
+
+
+def module_dump_end() -> None:
+    _module_dumps.close()
 
 
 def _config_identity(path: AnyPath | None) -> object:
@@ -137,6 +179,7 @@ def capture_block(model: Models, dump_path: AnyPath, config: dict[str, Any]) -> 
     token_range, rank_id = config.pop("token_range", None), config.pop("rank_id", None)
     section = {key: config.pop(key) for key in _TASK_KEYS if key in config}
     recorder = Recorder(Session.open(None, {str(config.get("task", "statistics")): section, **config}))
+    Automatic.give_way()
     try:
         recorder.start(model, token_range, rank_id)
         yield recorder

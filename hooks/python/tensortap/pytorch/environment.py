@@ -13,7 +13,7 @@ from torch import nn
 
 from tensortap.pytorch.context import Context
 from tensortap.pytorch.names import Names
-from tensortap.pytorch.tensors import is_capturing_graph, unobserved
+from tensortap.pytorch.uncommon import is_capturing_graph, unobserved
 
 
 @contextlib.contextmanager
@@ -33,7 +33,9 @@ def describing(context: Context, model: nn.Module, names: Names) -> Iterator[Non
         after = _generator_state(device)
         session.add_fact("generator", f"{before} {after}")
         if before != after:
-            session.add_fact("dropout", "".join(f"{named.path}\n" for named in names.by_id.values() if _drops(named.module)))
+            session.add_fact(
+                "dropout", "".join(f"{named.path}\n" for named in names.by_id.values() if _drops(named.module))
+            )
 
 
 def _generator_state(device: str) -> str:

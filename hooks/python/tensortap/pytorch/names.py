@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import gc
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Union
 
 from torch import nn
+
+from tensortap._native import Identity
 
 Models = Union[nn.Module, Sequence[nn.Module], None]
 
@@ -21,13 +24,12 @@ _MAX_NAMED_UNSEEN = 20
 
 
 class Named:
-    __slots__ = ("ids", "module", "path", "was_called")
+    __slots__ = ("identity", "module", "path")
 
     def __init__(self, module: nn.Module, path: str) -> None:
         self.module, self.path = module, path
-        self.was_called = False
-        # The ids of its path, class and definition, once it has been called.
-        self.ids: tuple[int, int, int] | None = None
+        # Set once it has been called.
+        self.identity: Identity | None = None
 
 
 def as_list(model: Models) -> list[nn.Module]:
@@ -43,7 +45,7 @@ class Names:
 
     def __init__(self) -> None:
         self.by_id: dict[int, Named] = {}
-        self._parameters: dict[int, tuple[str, nn.Module]] | None = None
+        self._parameters: dict[int, tuple[str, Named]] | None = None
         self.is_discovering = True
         self._prefixes: dict[int, str] = {}
 
@@ -54,9 +56,26 @@ class Names:
 
     def add(self, root: nn.Module, prefix: str) -> None:
         self._parameters = None
-        for path, module in root.named_modules(prefix=prefix):
-            if id(module) not in self.by_id:
-                self.by_id[id(module)] = Named(module, path)
+        # `named_modules` gives the same, but passes each module up through a generator for each level.
+        by_id, pending = self.by_id, [(root, prefix)]
+        while pending:
+            module, path = pending.pop()
+            if id(module) not in by_id:
+                by_id[id(module)] = Named(module, path)
+                for name, child in reversed(list(module._modules.items())):
+                    if child is not None:
+                        pending.append((child, f"{path}.{name}" if path else name))
+
+    @contextlib.contextmanager
+    def renamed(self, module: nn.Module, path: str) -> Iterator[None]:
+        before = self.by_id.get(id(module))
+        named = self.by_id[id(module)] = Named(module, path)
+        try:
+            yield
+        finally:
+            if self.by_id.get(id(module)) is named:
+                del self.by_id[id(module)]
+                self.by_id.update({id(module): before} if before else {})
 
     def discover(self, module: nn.Module) -> Named | None:
         """Names the whole model around a module that the program called directly.
@@ -77,11 +96,11 @@ class Names:
         self.add(root, self._prefixes[id(root)])
         return self.by_id.get(id(module))
 
-    def owner_of(self, parameter: object) -> tuple[str, nn.Module] | None:
+    def owner_of(self, parameter: object) -> tuple[str, Named] | None:
         """A parameter's full name, and the first module that holds it."""
         if self._parameters is None:
             self._parameters = {
-                id(held): (f"{named.path}.{name}".lstrip("."), named.module)
+                id(held): (f"{named.path}.{name}".lstrip("."), named)
                 for named in reversed(self.by_id.values())
                 for name, held in named.module._parameters.items()
             }
@@ -91,10 +110,10 @@ class Names:
         """The outermost modules that did not pass through `__call__`, if any module did."""
         paths: list[str] = []
         for named in self.by_id.values():
-            if not named.was_called and named.path and not isinstance(named.module, _CONTAINERS):
+            if not named.identity and named.path and not isinstance(named.module, _CONTAINERS):
                 inside_last = paths and named.path.startswith(f"{paths[-1]}.")
                 paths += [] if inside_last else [named.path]
-        if not paths or not any(named.was_called for named in self.by_id.values()):
+        if not paths or not any(named.identity for named in self.by_id.values()):
             return ""
         more = f" and {len(paths) - _MAX_NAMED_UNSEEN} more" if len(paths) > _MAX_NAMED_UNSEEN else ""
         return ", ".join(paths[:_MAX_NAMED_UNSEEN]) + more

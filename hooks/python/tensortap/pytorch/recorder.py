@@ -6,18 +6,24 @@ import atexit
 import multiprocessing.util
 import os
 import sys
-from collections.abc import Sequence
-from contextlib import AbstractContextManager, ExitStack
-from typing import ClassVar
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Callable, ClassVar
 
 import torch.distributed as dist
+from torch import nn
 
 from tensortap._native import Session
 from tensortap.pytorch.boundaries import Boundaries
+from tensortap.pytorch.collectives import Collectives
 from tensortap.pytorch.context import Context
-from tensortap.pytorch.gradients import Gradients
+from tensortap.pytorch.functions import Functions
 from tensortap.pytorch.modules import Modules
 from tensortap.pytorch.names import Models, Names, as_list
+from tensortap.pytorch.operators import Operators
+from tensortap.pytorch.optimizers import Optimizers
+from tensortap.pytorch.origins import Origins
+from tensortap.pytorch.parameters import Parameters
 
 
 class Recorder:
@@ -29,9 +35,18 @@ class Recorder:
         self.pid = os.getpid()
         self._context = Context(session)
         self._names = Names()
-        self._gradients = Gradients(self._context)
-        self._boundaries = Boundaries(self._context, self._gradients)
-        self._modules = Modules(self._context, self._boundaries, self._names)
+        self._parameters = Parameters(self._context)
+        self._boundaries = Boundaries(self._context, self._parameters)
+        self._optimizers = Optimizers(self._context, self._names)
+        self._modules = Modules(self._context, self._boundaries, self._names, self._before_outermost)
+        self._origins = Origins(self._context, self._parameters)
+        self._operators = Operators(self._context, self._origins)
+        self._collectives = Collectives(self._context, self._origins)
+        self.functions = Functions(self._context, self._boundaries)
+        self._on_outermost: Callable[[nn.Module], None] | None = None
+        self._has_operators = self._has_collectives = False
+        # These are slow to put in place and do nothing while paused, so they stay from one selected step to the next.
+        self._standing_hooks = ExitStack()
         self._hooks = ExitStack()
         self._model: Models = None
         self._rank_id: int | None = None
@@ -53,8 +68,32 @@ class Recorder:
         self._follow_session()
 
     def stop(self) -> None:
-        self._remove_hooks()
+        self._collectives.poll()
+        self._pause_hooks()
         self.session.stop()
+
+    def watch_outermost_calls(self, listener: Callable[[nn.Module], None]) -> None:
+        """From now on the listener hears of them, in every step, and may start, stop and step."""
+        self._on_outermost = listener
+        self._install_standing_hooks()
+
+    def save(self, variable: object, name: str, save_backward: bool) -> None:
+        """At level `debug` it needs no start. At other levels it records between start and stop."""
+        if self.session.settings()["level"] == "debug":
+            self.resume()
+        self.functions.save(variable, name, save_backward)
+
+    @contextmanager
+    def only_module(self, module: nn.Module, name: str) -> Iterator[None]:
+        """In the block, `module` is recorded under `name`, and operators are not."""
+        with self._names.renamed(module, name):
+            had_operators, self._has_operators = self._has_operators, False
+            self._operators.switch(False)
+            try:
+                yield
+            finally:
+                self._has_operators = had_operators and self._context.active
+                self._operators.switch(self._has_operators)
 
     def muted(self) -> AbstractContextManager[None]:
         return self._context.muted()
@@ -82,6 +121,8 @@ class Recorder:
         if error is not None:
             self.session.add_gap(f"the program stopped with {type(error).__name__}: {error}")
         self._end_step()
+        self._on_outermost = None
+        self._remove_hooks()
         self.session.finish()
         atexit.unregister(self._finish_at_exit)
         if self._exit_hook is not None:
@@ -105,43 +146,83 @@ class Recorder:
         self.finish(None if isinstance(error, SystemExit) and not error.code else error)
 
     def _follow_session(self) -> None:
-        if not self.session.is_recording():
+        if self.session.is_recording():
+            with self._context.guard():
+                self._names.add_models(self._model)
+                self._resume_hooks()
+        elif self.session.is_step_selected():
+            self._pause_hooks()
+        else:
             self._remove_hooks()
-            return
-        try:
-            self._names.add_models(self._model)
-            if Recorder._installed is not self:
-                self._install_hooks()
-        except Exception as error:
-            self._context.fail(error)
 
-    def _install_hooks(self) -> None:
-        if (other := Recorder._installed) is not None:
-            other.session.add_gap("another capture began in the same process, and took over")
-            other.stop()
-        Recorder._installed = self
-        self._context.active = True
-        self._hooks.enter_context(self._modules.installed())
+    def _install_standing_hooks(self) -> None:
+        if Recorder._installed is not self:
+            if (other := Recorder._installed) is not None:
+                other._give_way()
+            Recorder._installed = self
+            self._standing_hooks.enter_context(self._modules.installed())
+            self._standing_hooks.callback(self._parameters.remove_hooks)
+
+    def _resume_hooks(self) -> None:
+        settings = self.session.settings()
+        if self._context.active or settings["level"] == "debug":
+            return
+        self._install_standing_hooks()
+        if not self._has_collectives and dist.is_available() and dist.is_initialized():
+            self._has_collectives = True
+            self._standing_hooks.enter_context(self._collectives.installed())
+        self._has_operators = settings["level"] != "L0"
+        self._boundaries.on_crossing = self._origins.cross if self._has_operators or self._has_collectives else None
+        self._origins.resume()
+        self._hooks.enter_context(self._optimizers.installed())
+        if settings["names"]:
+            self._hooks.enter_context(self.functions.named_in(settings["names"]))
+        self._context.activate(True)
+        self._operators.switch(self._has_operators)
+
+    def _pause_hooks(self) -> None:
+        self._context.tap.flush_gradients()
+        self._context.activate(False)
+        self._has_operators = False
+        self._operators.switch(False)
+        self._hooks.close()
 
     def _remove_hooks(self) -> None:
-        if Recorder._installed is self:
-            self._gradients.flush()
-            self._context.active = False
-            Recorder._installed = None
-            self._hooks.close()
+        self._pause_hooks()
+        if self._on_outermost is None:
+            self._standing_hooks.close()
+            self._has_collectives = False
+            if Recorder._installed is self:
+                Recorder._installed = None
+
+    def _before_outermost(self, module: nn.Module) -> None:
+        if self._on_outermost is not None:
+            self._on_outermost(module)
+        self._optimizers.abandon()
+        # A mode belongs to one thread, and inference_mode can switch it off.
+        self._operators.switch(self._has_operators)
+
+    def _give_way(self) -> None:
+        if self._context.active:
+            self.session.add_gap("another capture began in the same process, and took over")
+        self.stop()
+        self._on_outermost = None
+        self._remove_hooks()
 
     def _end_step(self) -> None:
-        self._remove_hooks()
-        self._gradients.end_step()
+        self._pause_hooks()
+        self._collectives.end_step()
+        self._parameters.end_step()
+        self._origins.end_step()
         self._modules.end_step()
         self._names.end_step()
-        self._context.end_step()
 
     @classmethod
     def _after_fork(cls) -> None:
         """A child, such as a DataLoader's worker, must not go on recording its parent's step."""
         if (inherited := cls._installed) is not None:
-            inherited._context.active = False
+            inherited._context.activate(False)
+            inherited._on_outermost = None
             inherited._remove_hooks()
 
 

@@ -1,0 +1,56 @@
+# Each target does its own set-up. It needs Rust, gcc and Python 3.10 or later.
+
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+# The torch releases that Ascend images ship. `make test-torch` runs the capture tests on each.
+OLDER_TORCH := 2.5.1 2.7.1
+
+export PATH := $(BIN):$(PATH)
+
+.PHONY: demo test lint test-rust test-python test-torch header bench install
+
+demo: $(VENV)/.demo install
+	$(BIN)/python examples/find_the_fault.py
+
+test: lint test-rust test-python
+
+lint: $(VENV)/.test
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+test-rust:
+	cargo test --locked
+
+test-python: $(VENV)/.test install
+	$(BIN)/pytest -n 2
+
+test-torch: $(OLDER_TORCH:%=test-torch-%)
+
+test-torch-%: $(VENV)/.pip
+	$(PYTHON) -m venv $(VENV)-$*
+	$(BIN)/uv pip install --quiet --native-tls --python $(VENV)-$* torch==$* "transformers<4.54" numpy safetensors pytest pytest-xdist
+	$(VENV)-$*/bin/pip install --quiet .
+	PATH=$(abspath $(VENV)-$*)/bin:$$PATH pytest -n 2 tests/pytorch
+
+header:
+	UPDATE_HEADER=1 cargo test --package tensortap-ffi --test header
+
+bench:
+	cargo bench --package tensortap-benches
+
+# As a user would install it, so that the tests run what the wheel holds.
+install: $(VENV)/.pip
+	$(BIN)/pip install --quiet .
+
+$(VENV)/.pip:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet uv
+	touch $@
+
+$(VENV)/.demo $(VENV)/.test: $(VENV)/.%: $(VENV)/.pip pyproject.toml
+	$(BIN)/uv pip install --quiet --native-tls --python $(VENV) --group $*
+	touch $@

@@ -1,0 +1,67 @@
+"""Recording each parameter's gradient once autograd has accumulated it."""
+
+from __future__ import annotations
+
+import weakref
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from tensortap._native import PARAMETER_GRAD
+from tensortap.pytorch.context import Context, Scope
+from tensortap.pytorch.uncommon import unobserved
+
+# For each module that holds a parameter: its latest call, that call's stack, and its name for the parameter.
+Readers = dict[int, tuple[int, int, str]]
+
+
+class Parameters:
+    def __init__(self, context: Context) -> None:
+        self._context = context
+        self._watched: dict[int, tuple[Readers, weakref.ref[Tensor], Any]] = {}
+
+    def watch(self, module: nn.Module, scope: Scope) -> None:
+        for name, parameter in module._parameters.items():
+            watched = self._watched.get(id(parameter))
+            if watched is None or watched[1]() is not parameter:
+                if parameter is None or not parameter.requires_grad or not parameter.is_leaf:
+                    continue
+                readers: Readers = {}
+                hook = parameter.register_post_accumulate_grad_hook(partial(self._on_accumulated, readers))
+                watched = self._watched[id(parameter)] = (readers, weakref.ref(parameter), hook)
+            watched[0][id(module)] = (scope.call, scope.stack, name)
+
+    def reader_of(self, parameter: object) -> tuple[int, int]:
+        """The call and stack of the first module that holds the parameter and was called."""
+        watched = self._watched.get(id(parameter))
+        return next(iter(watched[0].values()), (0, 0))[:2] if watched else (0, 0)
+
+    def end_step(self) -> None:
+        for readers, _, _ in self._watched.values():
+            readers.clear()
+
+    def remove_hooks(self) -> None:
+        for _, _, hook in self._watched.values():
+            hook.remove()
+        self._watched.clear()
+
+    def _on_accumulated(self, readers: Readers, parameter: Tensor) -> None:
+        context = self._context
+        if context.active:
+            try:
+                grad = _with_main_grad(parameter) if "main_grad" in parameter.__dict__ else parameter.grad
+                for call, _, name in readers.values():
+                    context.tap.send(call, PARAMETER_GRAD, {name: grad})
+            except Exception as error:
+                context.fail(error)
+
+
+def _with_main_grad(parameter: Any) -> object:
+    """Megatron sums into `main_grad`, either in its kernel or in a hook that has not run yet."""
+    if parameter.main_grad is None:
+        return parameter.grad
+    if parameter.grad is None or getattr(parameter, "grad_added_to_main_grad", False):
+        return parameter.main_grad
+    with unobserved():
+        return parameter.main_grad + parameter.grad

@@ -1,0 +1,43 @@
+//! A session of `libtensortap.so`, reached through the C ABI.
+
+use std::ffi::c_void;
+
+use pyo3::prelude::*;
+use tensortap_capture::wire::{self, Entries};
+use tensortap_capture::{CallHandle, CallSpec};
+use tensortap_format::entry::{Outcome, TextId};
+
+pub struct Session {
+    /// The package's object, which frees the session when it is collected.
+    pub owner: Py<PyAny>,
+    address: usize,
+    entries: &'static Entries,
+}
+
+impl Session {
+    pub fn of(owner: Bound<PyAny>) -> PyResult<Self> {
+        let (address, entries): (usize, usize) = owner.getattr("addresses")?.extract()?;
+        // SAFETY: the package got this from a library of our version, which is never unloaded.
+        Ok(Self { owner: owner.unbind(), address, entries: unsafe { &*(entries as *const Entries) } })
+    }
+
+    pub fn intern(&self, text: &str) -> TextId {
+        // SAFETY: `owner` keeps the session alive, and the pointer and length are a slice's.
+        TextId(unsafe { (self.entries.intern)(self.address as *const c_void, text.as_ptr(), text.len()) })
+    }
+
+    pub fn begin(&self, call: &CallSpec) -> CallHandle {
+        let mut buffer = [0; 128];
+        let bytes = wire::put_call(call, &mut buffer);
+        // SAFETY: as in `intern`.
+        CallHandle(unsafe { (self.entries.begin)(self.address as *const c_void, bytes.as_ptr(), bytes.len()) })
+    }
+
+    /// # Safety
+    /// The allocation of each tensor in `values` is alive.
+    pub unsafe fn record(&self, call: CallHandle, values: &[u8], outcome: Option<Outcome>) {
+        let outcome = outcome.map_or(0, |outcome| 1 + outcome as u32);
+        // SAFETY: as in `intern`, and the caller's promise.
+        unsafe { (self.entries.record)(self.address as *const c_void, values.as_ptr(), values.len(), call.0, outcome) }
+    }
+}
