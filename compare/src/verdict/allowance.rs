@@ -44,7 +44,7 @@ impl Place<'_> {
     pub fn allowed(&self) -> f64 {
         let (item, elements) = (&self.target()[self.value], self.content().map_or(1, Content::elements) as f64);
         let scatter = 1.0 + (FEW_ELEMENTS / elements).sqrt().min(1.0) / 2.0 + 1.0 / elements;
-        let level = self.level.max(self.rounded_rates()).max(self.long_sum());
+        let level = self.level.max(self.rounded_rates()).max(self.long_sum()).max(self.drifted_vectors());
         let allowed = tolerance(level) * scatter * self.cancellation();
         if self.maker.phase != Phase::Backward {
             return allowed * if self.rescales() { RESCALING } else { 1.0 };
@@ -76,6 +76,16 @@ impl Place<'_> {
             .flat_map(|call| self.tensors(call, Role::Parameter))
             .map(|(_, weight)| weight.shape.len());
         ranks.max() == Some(1)
+    }
+
+    /// A bias that starts at zero can differ wholly after one update. What counts is its size beside the output.
+    fn drifted_vectors(&self) -> f64 {
+        let Some(call) = self.maker.call.filter(|_| self.maker.phase == Phase::Forward) else { return 0.0 };
+        let per_element = |size: f64, content: &Content| size / (content.elements().max(1) as f64).sqrt();
+        let vectors = self.tensors(call, Role::Parameter).filter(|(_, weight)| weight.shape.len() == 1);
+        let errors =
+            vectors.filter_map(|(value, weight)| Some(per_element(self.measured.difference(value)?.distance, weight)));
+        errors.fold(0.0, f64::max) / self.content().map_or(1.0, |output| per_element(self.difference.norm(), output))
     }
 
     /// Some kernels sum a bias's gradient over all rows in its own dtype.

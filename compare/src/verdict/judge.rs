@@ -65,7 +65,7 @@ struct Judge<'a> {
     /// The same numbers are met at several boundaries, and are judged at the first.
     judged_places: Vec<Option<Ruling>>,
     levels: Levels,
-    updates: Updates<'a>,
+    updates: Updates,
     has_parted: bool,
     has_boundaries: bool,
     gradients_underflow: bool,
@@ -87,7 +87,7 @@ impl<'a> Judge<'a> {
         let roundoff = arithmetic.fold(storage_roundoff(self.measured, value), f64::max);
         let place = self.measured.place(value).expect("it was measured");
         let is_float = item.content().is_some_and(|content| content.dtype.is_float());
-        self.updates.note(self.target, value);
+        self.updates.note(self.measured, value);
 
         let ruling = match self.judged_places[place] {
             _ if kind == Kind::Operator => return self.rule_on_operator(value, difference, maker, roundoff),
@@ -183,7 +183,6 @@ impl<'a> Judge<'a> {
         let is_matrix = item.content().is_some_and(|content| content.shape.len() > 1);
         match item.role {
             Role::Input | Role::GradOutput => self.levels.give(Some(own), phase, error),
-            // A bias that starts at zero can differ wholly after one update, and still change nothing.
             Role::Parameter if is_matrix => self.levels.give(Some(own), phase, error),
             Role::Output | Role::GradInput => self.levels.give(self.target[own].parent, phase, error),
             _ => {}

@@ -7,7 +7,7 @@ use tensortap_format::summary::BUCKETS;
 use super::noise::{storage_roundoff, tolerance};
 use super::weights::{Distances, key};
 use crate::metrics::{Measured, Relation};
-use crate::model::{Trace, ValueIx};
+use crate::model::ValueIx;
 
 /// The weight is rounded before and after, on both sides.
 const ROUNDINGS: f64 = 3.0;
@@ -15,22 +15,25 @@ const ROUNDINGS: f64 = 3.0;
 const SIZE_RATIO: f64 = 1.7;
 const TRUSTED_GRADIENT_ERROR: f64 = 0.1;
 
-pub struct Updates<'a> {
-    /// The weight and the gradient that the optimizer was last given, by name.
-    given: HashMap<(Role, &'a str), ValueIx>,
+pub struct Updates {
+    /// Each weight as it was last seen, and the gradient that the optimizer was given for it.
+    given: HashMap<(Role, String), ValueIx>,
     /// For each weight, the worst relative error of any gradient so far. The optimizer's state remembers them all.
     pub gradient_errors: Distances,
     allowed_errors: Distances,
 }
 
-impl<'a> Updates<'a> {
+impl Updates {
     pub fn new(gradient_errors: Distances) -> Self {
         Self { given: HashMap::default(), gradient_errors, allowed_errors: Distances::default() }
     }
 
-    pub fn note(&mut self, trace: &'a Trace, value: ValueIx) {
-        if trace[trace[value].call].kind == Kind::Optimizer {
-            self.given.insert((trace[value].role, &trace[value].slot), value);
+    pub fn note(&mut self, measured: &Measured, value: ValueIx) {
+        let item = &measured.target()[value];
+        if item.role == Role::Parameter
+            || (item.role == Role::Input && measured.target()[item.call].kind == Kind::Optimizer)
+        {
+            self.given.insert((item.role, key(measured, value)), value);
         }
     }
 
@@ -46,8 +49,9 @@ impl<'a> Updates<'a> {
 
     /// The relative error that the updated weight may have, and whether the update is explained.
     pub fn judge(&mut self, measured: &Measured, after: ValueIx) -> (f64, bool) {
-        let slot = &*measured.target()[after].slot;
-        let given = |role| self.given.get(&(role, slot)).and_then(|&value| Some((value, measured.difference(value)?)));
+        let given = |role| {
+            self.given.get(&(role, key(measured, after))).and_then(|&value| Some((value, measured.difference(value)?)))
+        };
         let (Some((before, old)), Some((_, gradient)), Some(new)) =
             (given(Role::Parameter), given(Role::Input), measured.difference(after))
         else {
@@ -82,6 +86,10 @@ struct Update {
 
 impl Update {
     fn between(before: [&Content; 2], after: [&Content; 2]) -> Option<Self> {
+        if before.iter().zip(after).any(|(before, after)| (before.dtype, &before.shape) != (after.dtype, &after.shape))
+        {
+            return None;
+        }
         let change = |side: usize| {
             let (before, after) =
                 (before[side].summary.sketch.as_ref()?.buckets(), after[side].summary.sketch.as_ref()?.buckets());

@@ -8,6 +8,8 @@ use super::Judgement;
 use crate::metrics::Measured;
 
 const LENGTH: usize = 20;
+/// A healthy module may pass an error on this much larger, and a sketch scatters by as much.
+const USUAL_GAIN: f64 = 1.6;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Ranked {
@@ -35,7 +37,7 @@ pub fn of(measured: &Measured, judgement: &Judgement) -> Vec<Ranked> {
             .map(|&child| worst(child, Role::Output));
         let given =
             from_children.chain([worst(call, Role::Input)]).flatten().map(|(error, _)| error).fold(0.0, f64::max);
-        let introduced = (output.powi(2) - given.powi(2)).max(0.0).sqrt();
+        let introduced = (output.powi(2) - (USUAL_GAIN * given).powi(2)).max(0.0).sqrt();
         (introduced > judgement.ruling(value).roundoff)
             .then(|| Ranked { module: target[call].name.to_string(), introduced })
     });

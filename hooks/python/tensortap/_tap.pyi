@@ -43,5 +43,7 @@ class Tap:
         """Records a boundary's inputs. Returns a region if its gradients are to be recorded."""
     def leave(self, call: int, result: object, region: Region | None = None, outer: Region | None = None) -> None:
         """Records the results and ends the call. With a region, it hooks the call's gradients."""
+    def watch_gradients(self, call: int, value: object) -> None:
+        """Records the whole gradient of each tensor in a value, once."""
     def flush_gradients(self) -> None:
         """Records input gradients that are still waiting for a branch that backward never took."""

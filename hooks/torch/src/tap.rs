@@ -178,6 +178,17 @@ impl Tap {
         }
     }
 
+    fn watch_gradients(this: &Bound<Self>, call: u64, value: &Bound<PyAny>) -> PyResult<()> {
+        let mut finder = Batch::new(this.get(), CallHandle::default(), Role::Output);
+        finder.differentiable = Some(Vec::new());
+        finder.add(Slot::Position(0), value)?;
+        finder
+            .differentiable
+            .into_iter()
+            .flatten()
+            .try_for_each(|(slot, tensor)| gradients::watch_tensor(this, CallHandle(call), slot, &tensor))
+    }
+
     fn flush_gradients(&self, py: Python) -> PyResult<()> {
         self.while_active(py, || gradients::flush(self, py, None))
     }
@@ -188,13 +199,18 @@ impl Tap {
         self.uncommon.bind(py)
     }
 
-    /// For hooks on the graph, which outlive a stop. Only an interrupt gets through to the program.
+    /// For hooks on the graph, which outlive a stop.
     pub(crate) fn while_active(&self, py: Python, work: impl FnOnce() -> PyResult<()>) -> PyResult<()> {
-        match self.active.load(Ordering::Relaxed).then(work) {
-            Some(Err(error)) if error.is_instance_of::<PyException>(py) => {
+        if self.active.load(Ordering::Relaxed) { self.guard(py, work) } else { Ok(()) }
+    }
+
+    /// Only an interrupt gets through to the program.
+    pub(crate) fn guard(&self, py: Python, work: impl FnOnce() -> PyResult<()>) -> PyResult<()> {
+        match work() {
+            Err(error) if error.is_instance_of::<PyException>(py) => {
                 self.note(py, "add_gap", &format!("a gradient could not be captured: {error}"))
             }
-            result => result.unwrap_or(Ok(())),
+            result => result,
         }
     }
 

@@ -10,7 +10,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
 import torch
-import torch.utils._pytree as pytree
 
 from tensortap._native import FORWARD, FUNCTION, GRAD_OUTPUT, SAVED
 from tensortap.pytorch.boundaries import Boundaries
@@ -56,17 +55,7 @@ class Functions:
             )
             context.tap.leave(call, (variable,))
             if save_backward and call >> GRAD_OUTPUT & 1:
-                for path, leaf in pytree.tree_flatten_with_path(variable)[0]:
-                    if isinstance(leaf, torch.Tensor) and leaf.requires_grad:
-                        self._watch(call, ".".join(["0", *(str(next(iter(vars(key).values()))) for key in path)]), leaf)
-
-    def _watch(self, call: int, slot: str, tensor: torch.Tensor) -> None:
-        def on_gradient(grad: torch.Tensor) -> None:
-            hook.remove()
-            with self._context.guard():
-                self._context.tap.send(call, GRAD_OUTPUT, {slot: grad})
-
-        hook = tensor.register_hook(on_gradient)
+                context.tap.watch_gradients(call, variable)
 
 
 def wrapper(name: str, function: Callable[..., Any], current: Callable[[], Functions | None]) -> Callable[..., Any]:

@@ -19,6 +19,7 @@ from tensortap.pytorch.boundaries import Boundaries
 from tensortap.pytorch.compiled import is_compiling, never_compiled, set_compiler
 from tensortap.pytorch.context import Context
 from tensortap.pytorch.environment import describing
+from tensortap.pytorch.modes import shielded
 from tensortap.pytorch.names import Named, Names
 from tensortap.pytorch.patch import patched
 
@@ -50,6 +51,8 @@ class Modules:
             self._context.session.add_unseen(
                 f"modules that were not called, or only compiled or by .forward(): {paths}"
             )
+        elif self._names.by_id and not self._identities:
+            self._context.session.add_unseen("the whole model: it was not called, or only from compiled code")
         self._root_calls, self._described = 0, False
 
     def _make_replacement(self) -> Callable[..., Any]:
@@ -76,13 +79,16 @@ class Modules:
         return _call_impl
 
     def _call_compiled(self, compiler: object, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        def with_compiler() -> Any:
+            set_compiler(compiler)
+            try:
+                return self._original(module, *args, **kwargs)
+            finally:
+                set_compiler(None)
+
         if self._context.active:
             self._context.session.add_unseen("the inside of code that torch.compile fused")
-        set_compiler(compiler)
-        try:
-            return self._original(module, *args, **kwargs)
-        finally:
-            set_compiler(None)
+        return shielded(with_compiler)()
 
     def _run_outermost(
         self, module: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import nn
 
 from tensortap._native import Session
+from tensortap.pytorch import older_torch
 from tensortap.pytorch.boundaries import Boundaries
 from tensortap.pytorch.collectives import Collectives
 from tensortap.pytorch.context import Context
@@ -175,6 +176,9 @@ class Recorder:
         self._boundaries.on_crossing = self._origins.cross if self._has_operators or self._has_collectives else None
         self._origins.resume()
         self._hooks.enter_context(self._optimizers.installed())
+        if self._has_operators:
+            self._hooks.enter_context(self._operators.sparing_shy_kernels())
+            self._hooks.enter_context(older_torch.shims())
         if settings["names"]:
             self._hooks.enter_context(self.functions.named_in(settings["names"]))
         self._context.activate(True)

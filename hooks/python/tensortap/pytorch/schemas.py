@@ -30,9 +30,18 @@ _ALLOCATING = frozenset(
 _OVERWRITING = frozenset(
     f"aten::{name}"
     for name in (
-        "copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "exponential_", "_foreach_copy_", "_foreach_zero_",
+        "copy_",
+        "fill_",
+        "zero_",
+        "normal_",
+        "uniform_",
+        "bernoulli_",
+        "random_",
+        "exponential_",
+        "_foreach_copy_",
+        "_foreach_zero_",
     )
-)  # fmt: skip
+)
 _SHAPED_LIKE = ("_like", "new_zeros", "new_ones", "new_full")
 
 
@@ -45,7 +54,6 @@ class Plan:
         "is_recorded",
         "name",
         "operator",
-        "slots",
         "unread",
         "unread_keywords",
         "written",

@@ -89,7 +89,7 @@ def unwrapped(tensor: Any) -> tuple[Tensor, str]:
         if not tensor.completed:
             raise Unreadable("a collective is still writing it")
         return unwrapped(tensor.elem)
-    if tensor.is_nested and tensor.layout == torch.jagged:
+    if type(tensor).__name__ == "NestedTensor":
         return tensor._values, "nested"
     if torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python):
         raise Unreadable(f"it is a {type(tensor).__name__}")
