@@ -26,7 +26,7 @@ test-rust:
 	cargo test --locked
 
 test-python: $(VENV)/.test install
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist loadfile
 
 test-torch: $(OLDER_TORCH:%=test-torch-%)
 
@@ -34,7 +34,7 @@ test-torch-%: $(VENV)/.pip
 	$(PYTHON) -m venv $(VENV)-$*
 	$(BIN)/uv pip install --quiet --native-tls --python $(VENV)-$* torch==$* "transformers<4.54" numpy safetensors pytest pytest-xdist
 	$(VENV)-$*/bin/pip install --quiet .
-	PATH=$(abspath $(VENV)-$*)/bin:$$PATH pytest -n 2 tests/pytorch
+	PATH=$(abspath $(VENV)-$*)/bin:$$PATH pytest -n 2 --dist loadfile tests/pytorch
 
 header:
 	UPDATE_HEADER=1 cargo test --package tensortap-ffi --test header

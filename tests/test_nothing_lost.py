@@ -1,6 +1,5 @@
 """Kills, full disks, second runs and damaged files."""
 
-import os
 import shutil
 import signal
 import stat
@@ -68,7 +67,11 @@ def test_a_spent_budget_keeps_statistics_then_stops_and_says_so(capfd):
 
 def test_a_file_size_limit_does_not_stop_the_job(python):
     config_file(task="tensor")
-    limit = "    import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000)); signal.signal(signal.SIGXFSZ, signal.SIG_DFL)\n"
+    limit = """
+    import resource
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+"""
     done = python(TRAINING + limit + "    run_step(0); run_step(1); print('trained')")
     assert done.stdout == "trained\n" and "File too large" in tensortap.load("dump").gaps[0]
 
@@ -139,12 +142,12 @@ def test_two_live_processes_of_rank_0_do_not_collide():
         other.stdout.readline()
         record(mlp(), "dump", features(2), backward=False)
         other.communicate(b"\n")
-    assert sorted(os.listdir("dump/step0")) == ["rank0", "rank0-2"]
+    assert sorted(path.name for path in Path("dump/step0").iterdir()) == ["rank0", "rank0-2"]
     for folder, seed in (("rank0", 1), ("rank0-2", 2)):
         dump = tensortap.load(f"dump/step0/{folder}")
         assert dump.complete and dump.records[0]["input.0"].max == features(seed).max()
     record(mlp(), "dump", features())
-    assert os.listdir("dump/step0") == ["rank0"]
+    assert [path.name for path in Path("dump/step0").iterdir()] == ["rank0"]
 
 
 @pytest.mark.parametrize("compress", [False, True])

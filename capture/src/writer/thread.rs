@@ -167,7 +167,7 @@ impl Files {
 
     fn tell(&mut self, problem: &str) {
         if self.told.len() < 16 && !self.told.iter().any(|told| told == problem) {
-            tracing::warn!("step {} is incomplete: {problem}. The program goes on", self.step);
+            tracing::warn!("step {} is incomplete: {problem}", self.step);
             self.told.push(problem.into());
         }
     }

@@ -14,6 +14,9 @@ const RESCALING: f64 = 1.3;
 const BACKWARD: f64 = 1.2;
 /// Attention lies between modules, and a softmax's gradient is a difference of nearly equal terms.
 const BETWEEN_MODULES_IN_BACKWARD: f64 = 1.8;
+/// How many times the usual error of a logit that of the few which decide a loss may be.
+const LOGIT_SPREAD: f64 = 4.0;
+const MAX_EXPONENT: f64 = 20.0;
 /// Above this level noise changes the norm too.
 const NOISY_LEVEL: f64 = 0.1;
 /// A sum over all tokens keeps whatever error they share, and cancels much of the rest.
@@ -45,7 +48,7 @@ impl Place<'_> {
         let (item, elements) = (&self.target()[self.value], self.content().map_or(1, Content::elements) as f64);
         let scatter = 1.0 + (FEW_ELEMENTS / elements).sqrt().min(1.0) / 2.0 + 1.0 / elements;
         let level = self.level.max(self.rounded_rates()).max(self.long_sum()).max(self.drifted_vectors());
-        let allowed = tolerance(level) * scatter * self.cancellation();
+        let allowed = (tolerance(level) * scatter * self.cancellation()).max(self.exponential_loss());
         if self.maker.phase != Phase::Backward {
             return allowed * if self.rescales() { RESCALING } else { 1.0 };
         }
@@ -86,6 +89,41 @@ impl Place<'_> {
         let errors =
             vectors.filter_map(|(value, weight)| Some(per_element(self.measured.difference(value)?.distance, weight)));
         errors.fold(0.0, f64::max) / self.content().map_or(1.0, |output| per_element(self.difference.norm(), output))
+    }
+
+    /// A small cross-entropy, and its gradient, go as the exponential of the logits. So the logits' absolute
+    /// error becomes their relative one.
+    fn exponential_loss(&self) -> f64 {
+        let (target, item) = (self.target(), &self.target()[self.value]);
+        let is_scalar = |(_, content): (ValueIx, &Content)| content.elements() == 1 && content.dtype.is_float();
+        let logits = match self.maker.call {
+            None if item.role == Role::GradOutput => Some((item.call, Role::Output)),
+            Some(call)
+                if self
+                    .tensors(call, Role::Output)
+                    .chain(self.content().map(|own| (self.value, own)))
+                    .any(is_scalar) =>
+            {
+                match target[call].children.iter().copied().rfind(|&child| target[child].is_boundary()) {
+                    Some(head) => (item.call == head || item.role == Role::Output).then_some((head, Role::Output)),
+                    None => Some((call, Role::Input)),
+                }
+            }
+            _ => None,
+        };
+        let is_loss_or_its_gradient =
+            self.maker.phase == Phase::Backward || self.content().is_some_and(|own| own.elements() == 1);
+        let logits =
+            logits.filter(|_| is_loss_or_its_gradient).into_iter().flat_map(|(call, role)| self.tensors(call, role));
+        // Training moves just the logits that decide the loss, so after an update a row's whole error may be theirs.
+        let spread = |content: &Content| match content.shape.last() {
+            Some(&width) if target.header.step.0 > 0 => (width as f64).sqrt().max(LOGIT_SPREAD),
+            _ => LOGIT_SPREAD,
+        };
+        let decisive = logits.filter_map(|(value, content)| {
+            Some(spread(content) * self.measured.difference(value)?.distance / (content.elements() as f64).sqrt())
+        });
+        decisive.fold(0.0, f64::max).min(MAX_EXPONENT).exp_m1()
     }
 
     /// Some kernels sum a bias's gradient over all rows in its own dtype.

@@ -6,7 +6,7 @@ use tensortap_format::entry::{Role, Step};
 use super::noise::storage_roundoff;
 use crate::align::unwrapped;
 use crate::metrics::{Measured, Relation};
-use crate::model::ValueIx;
+use crate::model::{Datum, Trace, ValueIx};
 
 /// One rounding gives a relative error of about 0.4 round-offs; the rest is room for a sketch's scatter.
 const ROUNDINGS: f64 = 2.0;
@@ -27,6 +27,8 @@ pub struct Weights {
     pub known_distances: Distances,
     /// The error per element that unrecorded updates may have left in any weight.
     drift: f64,
+    /// The same for a bias whose gradient is all noise, which Adam moves by the whole learning rate each step.
+    blind_drift: f64,
     /// The relative error that all but a few of the matrices stay under.
     common_error: f64,
     pub matrices: usize,
@@ -68,6 +70,7 @@ impl Weights {
             } else {
                 0.0
             },
+            blind_drift: if may_be_drift { learning_rate(target) * target.header.step.0 as f64 } else { 0.0 },
             common_error: if differ_throughout { quantile(&mut matrix_errors, 0.75) } else { 0.0 },
             matrices,
             differing_matrices,
@@ -97,7 +100,9 @@ impl Weights {
             return rounding;
         }
         let known = self.known_distances.get(&key(measured, value)).map_or(0.0, |distance| KNOWN_SCATTER * distance);
-        let drift = self.drift * (content.elements() as f64).sqrt();
+        let is_unknown_vector = content.shape.len() == 1 && !self.known_distances.contains_key(&key(measured, value));
+        let drift =
+            self.drift.max(if is_unknown_vector { self.blind_drift } else { 0.0 }) * (content.elements() as f64).sqrt();
         rounding + (known.max(drift) / difference.norm()).max(DRIFT_SPREAD * self.common_error)
     }
 
@@ -105,6 +110,15 @@ impl Weights {
         self.known_distances
             .extend(measured.difference(value).map(|difference| (key(measured, value), difference.distance)));
     }
+}
+
+/// 0 if no update was recorded, as in inference.
+fn learning_rate(trace: &Trace) -> f64 {
+    let rates = trace.values.iter().filter_map(|value| match value.datum {
+        Datum::Float(rate) if value.role == Role::Attribute && value.slot.ends_with(".lr") => Some(rate),
+        _ => None,
+    });
+    rates.fold(0.0, f64::max)
 }
 
 pub fn key(measured: &Measured, value: ValueIx) -> String {

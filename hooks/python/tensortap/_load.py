@@ -8,11 +8,13 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Callable
+from typing import TYPE_CHECKING, Any, Callable, cast
 
 from tensortap._command import AnyPath, Error, binary, reply_to
 
 if TYPE_CHECKING:
+    import io
+
     import numpy.typing
     import torch
 
@@ -56,8 +58,9 @@ class Value:
             bits = numpy.frombuffer(self._bytes(), numpy.uint16).astype(numpy.uint32) << 16
             return bits.view(numpy.float32).reshape(self.shape)
         if str(self.dtype).startswith(("float8", "complex32")):
-            tensor = self.torch()
-            return (tensor.cfloat() if tensor.is_complex() else tensor.float()).numpy()
+            import torch
+
+            return self.torch().to(torch.complex64 if self.dtype == "complex32" else torch.float32).numpy()
         return numpy.frombuffer(self._bytes(), self.dtype).reshape(self.shape)
 
     def _bytes(self) -> bytearray:
@@ -156,8 +159,8 @@ class _Server:
         process = subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
         )
-        self._requests: Any = process.stdin
-        self._replies: Any = process.stdout
+        self._requests = cast("io.BufferedWriter", process.stdin)
+        self._replies = cast("io.BufferedReader", process.stdout)
         self._lock = threading.RLock()
         weakref.finalize(self, _end, process)
         self.greeting = reply_to(self._replies.readline())

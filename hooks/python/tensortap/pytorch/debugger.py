@@ -114,7 +114,7 @@ class PrecisionDebugger:
             raise ValueError(f"{module!r} has no function named {api!r}")
         if (id(module), api) not in _custom_apis:
             name = f"{api_prefix or getattr(module, '__name__', 'Custom')}.{api}"
-            recorded = wrapper(name, function, lambda: cls._instance and cls._instance._recorder.functions)
+            recorded = wrapper(name, function, lambda: cls._instance._recorder.functions if cls._instance else None)
             _custom_apis[id(module), api] = undo = contextlib.ExitStack()
             undo.enter_context(patched(module, api, recorded))
 

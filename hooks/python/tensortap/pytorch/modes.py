@@ -40,7 +40,7 @@ class Mode(TorchDispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, session: Session) -> None:
-        super().__init__()
+        TorchDispatchMode.__init__(self)
         self._session, self._thread = session, _Thread()
         self._has_shy_nodes = False
 
