@@ -10,8 +10,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
+import threading
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Callable, ClassVar
 
@@ -56,6 +57,9 @@ class _Pending:
     # None inside a batch, whose calls share one Work that comes later.
     work: Any
     results: dict[str, Tensor]
+    # The group and tag of a recv from any rank, whose peer is known only at the end.
+    from_anyone: tuple[Any, int] | None
+    reading: threading.Lock = field(default_factory=threading.Lock)
 
 
 class Collectives:
@@ -70,12 +74,17 @@ class Collectives:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         _register_kernels()
-        wait, get_future = dist.Work.wait, dist.Work.get_future
+        wait, is_completed, get_future = dist.Work.wait, dist.Work.is_completed, dist.Work.get_future
 
         def waited(work: Any, *args: Any, **kwargs: Any) -> Any:
             result = wait(work, *args, **kwargs)
             self._finish_where(lambda pending: pending.work is work or pending.work is None)
             return result
+
+        def asked(work: Any) -> Any:
+            if is_done := is_completed(work):
+                self._finish_where(lambda pending: pending.work is work)
+            return is_done
 
         def future_of(work: Any) -> Any:
             future = get_future(work)
@@ -92,7 +101,9 @@ class Collectives:
 
         Collectives._current = self
         try:
-            with patched(dist.Work, "wait", waited), patched(dist.Work, "get_future", future_of):
+            with contextlib.ExitStack() as patches:
+                for name, method in (("wait", waited), ("is_completed", asked), ("get_future", future_of)):
+                    patches.enter_context(patched(dist.Work, name, method))
                 yield
         finally:
             Collectives._current = None
@@ -124,33 +135,29 @@ class Collectives:
             raise
         with context.guard():
             work = dist.Work.unbox(returned[-1] if isinstance(returned, tuple) else returned)
-            pending = self._pending[call] = _Pending(call, work, results)
-            if not results or (work is None and short not in ("send", "recv_")):
-                self._finish_where(lambda other: other is pending)
-            elif torch._C._current_graph_task_id() != -1 and (
-                caller is None or caller.f_code.co_name == "_engine_run_backward"
-            ):
+            from_anyone = (_group_of(arguments), arguments["tag"]) if short == "recv_any_source_" else None
+            pending = self._pending[call] = _Pending(call, work, results, from_anyone)
+            if not results or (work is None and arguments.get("async_op") is False):
+                self._finish(pending)
+            elif _is_ddp(caller):
                 # DDP waits in a callback at the end of backward. One that is queued from there runs after it.
                 queue = torch.autograd.Variable._execution_engine.queue_callback
-                queue(lambda: queue(lambda: self._finish_where(lambda other: other is pending)))
+                queue(lambda: queue(lambda: self._finish(pending)))
         return returned
 
     def _begin(self, short: str, arguments: dict[str, Any], caller: FrameType | None) -> tuple[int, dict[str, Tensor]]:
         name, sent, received = _OPERATORS[short]
-        group = dist.ProcessGroup.unbox(arguments["process_group"])
+        group = _group_of(arguments)
         members, root = _members(group), arguments.get("root_rank")
         attributes: dict[str, object] = {"group": _spelled(members), "group_name": group.group_name}
-        order: tuple[object, ...] = (group.group_name,)
-        if "tag" in arguments:
-            peer = arguments.get("dst", arguments.get("src"))
-            attributes.update(peer=-1 if peer is None else members[peer], tag=arguments["tag"])
-            order += (name, peer, arguments["tag"])
+        if "tag" not in arguments:
+            attributes["sequence"] = self._next_in(group.group_name)
+        elif (peer := arguments.get("dst", arguments.get("src"))) is not None:
+            attributes.update(self._message(group, arguments["tag"], name, peer))
         if root is not None:
             attributes["root"] = members[root]
         if "reduce_op" in arguments:
-            attributes["reduction"] = _REDUCTIONS[min(arguments["reduce_op"].op(), len(_REDUCTIONS) - 1)]
-        # Counted even if it is left out, so that the ranks agree whatever each one selects.
-        attributes["sequence"] = self._counts[order] = self._counts.get(order, -1) + 1
+            attributes["reduction"] = _reduction(arguments["reduce_op"], caller)
         # Away from the root, these arguments are only buffers.
         if root not in (None, group.rank()):
             sent, received = None if name == "broadcast" else sent, None if name in ("reduce", "gather") else received
@@ -161,12 +168,33 @@ class Collectives:
         tap.send(call, INPUT, {} if sent is None else _numbered(values[sent]))
         return call, {} if received is None else _numbered(values[received])
 
+    def _message(self, group: Any, tag: int, direction: str, peer: int) -> dict[str, int]:
+        sequence = self._next_in(group.group_name, direction, peer, tag)
+        return {"peer": _members(group)[peer], "tag": tag, "sequence": sequence}
+
+    def _next_in(self, *order: object) -> int:
+        """A call counts even if it is left out, so that the ranks agree whatever each one selects."""
+        sequence = self._counts[order] = self._counts.get(order, -1) + 1
+        return sequence
+
     def _finish_where(self, is_done: Callable[[_Pending], bool]) -> None:
         with self._context.guard():
             for pending in list(self._pending.values()):
-                # Another thread may get there first.
-                if is_done(pending) and self._pending.pop(pending.call, None):
-                    self._context.tap.send(pending.call, OUTPUT, pending.results, RETURNED)
+                if is_done(pending):
+                    self._finish(pending)
+
+    def _finish(self, pending: _Pending) -> None:
+        # If another thread is reading the results, this one must not go on to overwrite them.
+        with self._context.guard(), pending.reading:
+            if pending.call not in self._pending:
+                return
+            try:
+                if pending.from_anyone:
+                    message = self._message(*pending.from_anyone, "recv", pending.work._source_rank())
+                    self._context.tap.send(pending.call, ATTRIBUTE, message)
+                self._context.tap.send(pending.call, OUTPUT, pending.results, RETURNED)
+            finally:
+                self._pending.pop(pending.call, None)
 
     def _waited_for(self, tensors: Any) -> None:
         def storages(some: dict[str, Tensor]) -> set[int]:
@@ -183,7 +211,7 @@ def _register_kernels() -> list[torch.library.Library]:
         def kernel(keys: Any, *args: Any) -> Any:
             launch = functools.partial(operator.redispatch, keys.remove(_KEY), *args)
             current = Collectives._current
-            return current._run(short, dict(zip(names, args)), launch, sys._getframe().f_back) if current else launch()
+            return current._run(short, dict(zip(names, args)), launch, _caller()) if current else launch()
 
         return kernel
 
@@ -202,6 +230,35 @@ def _register_kernels() -> list[torch.library.Library]:
     for short in filter(functools.partial(hasattr, torch.ops._c10d_functional), ("wait_tensor", "wait_tensors")):
         functional.impl(short, wait(getattr(torch.ops._c10d_functional, short).default), _KEY.name, with_keyset=True)
     return [c10d, functional]
+
+
+def _caller() -> FrameType | None:
+    """The frame that made the call. At the operator levels our dispatch mode stands between it and the kernel."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None and frame.f_globals.get("__package__") == __package__:
+        frame = frame.f_back
+    return frame
+
+
+def _is_ddp(caller: FrameType | None) -> bool:
+    """DDP communicates during backward with no Python frame of its own."""
+    in_backward = torch._C._current_graph_task_id() != -1
+    return in_backward and (caller is None or caller.f_code.co_name == "_engine_run_backward")
+
+
+def _reduction(boxed: Any, caller: FrameType | None) -> str | None:
+    if hasattr(boxed, "op"):
+        number: int = boxed.op()
+    # In older torch the operator's argument is opaque, but torch.distributed's function has the same at hand.
+    elif caller is not None and caller.f_globals is vars(dist.distributed_c10d) and "opts" in caller.f_locals:
+        number = int(caller.f_locals["opts"].reduceOp.op)
+    else:
+        return "sum" if _is_ddp(caller) else None
+    return _REDUCTIONS[min(number, len(_REDUCTIONS) - 1)]
+
+
+def _group_of(arguments: dict[str, Any]) -> Any:
+    return dist.ProcessGroup.unbox(arguments["process_group"])
 
 
 def _members(group: Any) -> list[int]:
