@@ -6,11 +6,12 @@ import contextlib
 import functools
 import os
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, Callable, ClassVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import get_worker_info
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -20,9 +21,10 @@ from tensortap.pytorch.recorder import Recorder
 
 
 class Automatic:
-    """A step begins with the first forward after an update. With no optimizer, it begins when a model is called again.
+    """A step begins with the first forward, send or recv after an update. Without an optimizer, it begins when a
+    model is called again.
 
-    Nothing starts before the first forward, so the rank is known by then, and a process that only launches
+    Nothing starts before the first step does, so the rank is known by then, and a process that only launches
     others or loads data leaves no files.
     """
 
@@ -30,7 +32,7 @@ class Automatic:
 
     def __init__(self, session: Session) -> None:
         self._recorder = self._new_recorder(session)
-        self._trains = self._updated = self._begun = False
+        self._trains = self._updating = self._updated = self._begun = False
         self._called: set[int] = set()
         self._patches = contextlib.ExitStack()
 
@@ -38,6 +40,8 @@ class Automatic:
     def attach(cls, config_path: str | None, overrides: Mapping[str, object]) -> None:
         self = cls.current = cls(Session.open(config_path, overrides))
         self._watch_training()
+        if dist.is_available():
+            self._watch_pipelines()
         os.register_at_fork(after_in_child=cls._after_fork)
 
     @classmethod
@@ -64,13 +68,16 @@ class Automatic:
         # A module without weights is a loss or a transform, and a worker's modules only prepare data.
         if next(module.parameters(), None) is None or get_worker_info() is not None:
             return
-        if self._begun and (self._updated if self._trains else id(module) in self._called):
+        self._enter_step(is_new=self._updated if self._trains else id(module) in self._called)
+        self._called.add(id(module))
+
+    def _enter_step(self, is_new: bool) -> None:
+        if self._begun and is_new:
             self._updated = False
             self._called.clear()
             self._recorder.stop()
             self._recorder.step()
             self._begun = False
-        self._called.add(id(module))
         if not self._begun:
             self._begun = True
             self._recorder.resume()
@@ -83,8 +90,11 @@ class Automatic:
             self._trains = True
             construct(*args, **kwargs)
 
+        def updating(*_: object) -> None:
+            self._updating = True
+
         def updated(*_: object) -> None:
-            self._trains, self._updated = True, self._begun
+            self._trains, self._updating, self._updated = True, False, self._begun
 
         # A step that the loss scaler skips runs no optimizer.
         @functools.wraps(update_scale)
@@ -99,4 +109,21 @@ class Automatic:
         self._patches.enter_context(patched(Optimizer, "__init__", constructed))
         self._patches.enter_context(patched(torch.amp.GradScaler, "update", scale_updated))
         self._patches.enter_context(patched(_BaseDataLoaderIter, "__next__", drawn))
+        self._patches.enter_context(register_optimizer_step_pre_hook(updating))
         self._patches.enter_context(register_optimizer_step_post_hook(updated))
+
+    def _watch_pipelines(self) -> None:
+        """A later stage receives before its forward, and both ends of a message must be in the same step."""
+
+        def beginning_a_step(exchange: Callable[..., Any]) -> Callable[..., Any]:
+            def exchanged(*args: Any, **kwargs: Any) -> Any:
+                # A second optimizer may send messages, and one that runs in a gradient hook leaves backward unfinished.
+                if self._trains and not self._updating and torch._C._current_graph_task_id() == -1:
+                    self._enter_step(is_new=self._updated)
+                return exchange(*args, **kwargs)
+
+            return exchanged
+
+        for name in ("send", "recv", "recv_anysource"):
+            exchange = beginning_a_step(getattr(dist.ProcessGroup, name))
+            self._patches.enter_context(patched(dist.ProcessGroup, name, exchange))

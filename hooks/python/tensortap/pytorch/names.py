@@ -4,7 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import sys
+import weakref
 from collections.abc import Iterator, Sequence
+from types import FrameType
 from typing import Union
 
 from torch import nn
@@ -18,6 +21,7 @@ _WRAPPED_AS = {
     "DistributedDataParallel": "module",
     "DataParallel": "module",
     "DeepSpeedEngine": "module",
+    "Float16Module": "module",
     "OptimizedModule": "_orig_mod",
 }
 _MAX_NAMED_UNSEEN = 20
@@ -47,7 +51,9 @@ class Names:
         self.by_id: dict[int, Named] = {}
         self._parameters: dict[int, tuple[str, Named]] | None = None
         self.is_discovering = True
-        self._prefixes: dict[int, str] = {}
+        # Each model that was discovered and is alive, with its prefix.
+        self._models: list[tuple[weakref.ref[nn.Module], str]] = []
+        self._taken: set[str] = set()
 
     def add_models(self, model: Models) -> None:
         self.is_discovering = model is None
@@ -82,19 +88,28 @@ class Names:
 
         The first model with parameters keeps its own paths. Others go under their class name.
         """
-        root = module if id(module) in self._prefixes else _outermost_owner(module)
-        while (inner := _WRAPPED_AS.get(type(root).__name__)) is not None:
-            root = getattr(root, inner)
-        if id(root) not in self._prefixes:
-            taken, name = set(self._prefixes.values()), type(root).__name__
-            has_parameters = next(root.parameters(), None) is not None
-            if has_parameters and "" not in taken:
-                name = ""
-            elif has_parameters and name in taken:
-                name += str(len(taken))
-            self._prefixes[id(root)] = name
-        self.add(root, self._prefixes[id(root)])
+        inner = _unwrapped(module)
+        root, prefix = self._known_model_of(inner) or self._new_model(_unwrapped(_outermost_owner(inner)))
+        self.add(root, prefix)
         return self.by_id.get(id(module))
+
+    def _known_model_of(self, module: nn.Module) -> tuple[nn.Module, str] | None:
+        self._models = [known for known in self._models if known[0]() is not None]
+        for reference, prefix in self._models:
+            if (root := reference()) is not None and any(part is module for part in root.modules()):
+                return root, prefix
+        return None
+
+    def _new_model(self, root: nn.Module) -> tuple[nn.Module, str]:
+        prefix = type(root).__name__
+        if next(root.parameters(), None) is not None:
+            if not self._taken:
+                prefix = ""
+            elif prefix in self._taken:
+                prefix += str(len(self._taken))
+            self._taken.add(prefix)
+        self._models.append((weakref.ref(root), prefix))
+        return root, prefix
 
     def owner_of(self, parameter: object) -> tuple[str, Named] | None:
         """A parameter's full name, and the first module that holds it."""
@@ -123,14 +138,30 @@ class Names:
         self._parameters = None
 
 
+def _unwrapped(module: nn.Module) -> nn.Module:
+    while (inner := module._modules.get(_WRAPPED_AS.get(type(module).__name__, ""))) is not None:
+        module = inner
+    return module
+
+
 def _outermost_owner(module: nn.Module) -> nn.Module:
     """Modules do not know their parents. The garbage collector does, at the price of one scan."""
+    candidates = [candidate for candidate in gc.get_objects() if issubclass(type(candidate), nn.Module)]
+    # It does not list what `gc.freeze` has set aside, and inference servers freeze their model.
+    if gc.get_freeze_count():
+        candidates += [part for running in _running_modules() for part in running.modules()]
     owners = {
-        id(child): candidate
-        for candidate in gc.get_objects()
-        if issubclass(type(candidate), nn.Module)
-        for child in vars(candidate).get("_modules", {}).values()
+        id(child): candidate for candidate in candidates for child in vars(candidate).get("_modules", {}).values()
     }
     while (owner := owners.pop(id(module), None)) is not None:
         module = owner
     return module
+
+
+def _running_modules() -> Iterator[nn.Module]:
+    """Those that have a method on this thread's stack."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",) and isinstance(owner := frame.f_locals.get("self"), nn.Module):
+            yield owner
+        frame = frame.f_back
