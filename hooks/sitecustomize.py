@@ -10,7 +10,8 @@ def _run_the_shadowed_one() -> None:
     others = [entry for entry in sys.path if Path(entry).name != Path(__file__).parent.name]
     spec = importlib.machinery.PathFinder.find_spec(__name__, others)
     if spec is not None and spec.loader is not None:
-        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+        shadowed = sys.modules[__name__] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(shadowed)
 
 
 try:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import importlib.util
 import sys
@@ -28,12 +29,15 @@ def alias_msprobe() -> None:
         sys.meta_path.insert(0, _Msprobe())
 
 
-def after_import(name: str, then: Callable[[], None]) -> None:
-    """A failure of `then` is printed, and does not fail the import."""
+def after_import(name: str, then: Callable[[], None], extension: str | None = None) -> None:
+    """A failure of `then` is printed, and does not fail the import.
+
+    `extension` names a package that imports `name`. If one of the two imports the other, `then` waits for both.
+    """
     if name in sys.modules:
         _run_guarded(then)
     else:
-        sys.meta_path.insert(0, _AfterImport(name, then))
+        sys.meta_path.insert(0, _AfterImport({name, extension or name}, then))
 
 
 class _Msprobe(MetaPathFinder, Loader):
@@ -50,11 +54,12 @@ class _Msprobe(MetaPathFinder, Loader):
 
 
 class _AfterImport(MetaPathFinder):
-    def __init__(self, name: str, then: Callable[[], None]) -> None:
-        self._name, self._then, self._is_searching = name, then, False
+    def __init__(self, names: set[str], then: Callable[[], None]) -> None:
+        self._names, self._then = names, then
+        self._is_searching = self._is_executing = False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != self._name or self._is_searching:
+        if name not in self._names or self._is_searching or self._is_executing:
             return None
         self._is_searching = True
         try:
@@ -64,15 +69,21 @@ class _AfterImport(MetaPathFinder):
         # Libraries look for a package without importing it, so this stays until the module has run.
         if spec is not None and spec.loader is not None:
             loader: Any = spec.loader
-            execute = loader.exec_module
 
             def execute_then(module: ModuleType) -> None:
-                del loader.exec_module
-                execute(module)
-                sys.meta_path.remove(self)
-                _run_guarded(self._then)
+                module.__loader__ = spec.loader = loader
+                self._is_executing = True
+                try:
+                    loader.exec_module(module)
+                finally:
+                    self._is_executing = False
+                if self in sys.meta_path:
+                    sys.meta_path.remove(self)
+                    _run_guarded(self._then)
 
-            loader.exec_module = execute_then
+            # A copy, since one loader may serve many modules, as a zip file's does.
+            hooked = spec.loader = copy.copy(loader)
+            hooked.exec_module = execute_then
         return spec
 
 
