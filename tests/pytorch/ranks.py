@@ -149,8 +149,8 @@ def calls():
     return returned
 
 
-def replicated(dtype=torch.float32, hook=None, fault=False):
-    model = models.decoder(dtype)
+def replicated(dtype=torch.float32, hook=None, fault=False, reentrant=None):
+    model = models.decoder(dtype, reentrant=reentrant)
     if fault and dist.get_rank() == 1:
         model.blocks[1].act.forward = torch.nn.functional.silu
     wrapped = DistributedDataParallel(model, bucket_cap_mb=0.1, gradient_as_bucket_view=True)
@@ -224,6 +224,7 @@ def training():
     for level in (None, *LEVELS):
         runs = returned[level or "off"] = {name: train(setup, name, level) for name, setup in setups.items()}
         runs["hooked"] = train(replicated, "hooked", level, hook=allreduce_hook)
+        runs["checkpointed"] = train(replicated, "checkpointed", level, reentrant=True)
     for level in LEVELS:
         train(replicated, "ddp_fault", level, fault=True)
         for name, setup in setups.items():

@@ -175,7 +175,7 @@ def test_training_keeps_its_bits_and_its_number_of_collectives(training):
         assert returned["L0"] == returned["mix"] == returned["off"]
 
 
-@pytest.mark.parametrize("run", ["ddp", "hooked"])
+@pytest.mark.parametrize("run", ["ddp", "hooked", "checkpointed"])
 def test_ddp_buckets_hold_local_gradients_before_and_their_sum_after(training, level, run):
     ranks = [training.collectives(f"{level}/{run}", rank, step=1) for rank in range(2)]
     assert attribute(ranks[0], "sequence") == attribute(ranks[1], "sequence")

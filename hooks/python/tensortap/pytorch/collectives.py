@@ -59,6 +59,7 @@ class _Pending:
     results: dict[str, Tensor]
     # The group and tag of a recv from any rank, whose peer is known only at the end.
     from_anyone: tuple[Any, int] | None
+    is_ddps: bool
     reading: threading.Lock = field(default_factory=threading.Lock)
 
 
@@ -74,20 +75,21 @@ class Collectives:
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         _register_kernels()
-        wait, is_completed, get_future = dist.Work.wait, dist.Work.is_completed, dist.Work.get_future
+        own_wait, own_is_completed, own_get_future = dist.Work.wait, dist.Work.is_completed, dist.Work.get_future
 
-        def waited(work: Any, *args: Any, **kwargs: Any) -> Any:
-            result = wait(work, *args, **kwargs)
+        # Named as the methods are, which is how pybind11 tells a call of `super()` from an override's.
+        def wait(work: Any, *args: Any, **kwargs: Any) -> Any:
+            result = own_wait(work, *args, **kwargs)
             self._finish_where(lambda pending: pending.work is work or pending.work is None)
             return result
 
-        def asked(work: Any) -> Any:
-            if is_done := is_completed(work):
+        def is_completed(work: Any) -> Any:
+            if is_done := own_is_completed(work):
                 self._finish_where(lambda pending: pending.work is work)
             return is_done
 
-        def future_of(work: Any) -> Any:
-            future = get_future(work)
+        def get_future(work: Any) -> Any:
+            future = own_get_future(work)
             if all(pending.work is not work for pending in list(self._pending.values())):
                 return future
 
@@ -102,8 +104,8 @@ class Collectives:
         Collectives._current = self
         try:
             with contextlib.ExitStack() as patches:
-                for name, method in (("wait", waited), ("is_completed", asked), ("get_future", future_of)):
-                    patches.enter_context(patched(dist.Work, name, method))
+                for method in (wait, is_completed, get_future):
+                    patches.enter_context(patched(dist.Work, method.__name__, method))
                 yield
         finally:
             Collectives._current = None
@@ -121,7 +123,7 @@ class Collectives:
         self._counts.clear()
 
     def _run(self, short: str, arguments: dict[str, Any], launch: Callable[[], Any], caller: FrameType | None) -> Any:
-        context, call, results = self._context, 0, {}
+        context, call = self._context, 0
         if context.active and not context.thread.muted:
             self.poll()
             with context.guard():
@@ -136,14 +138,18 @@ class Collectives:
         with context.guard():
             work = dist.Work.unbox(returned[-1] if isinstance(returned, tuple) else returned)
             from_anyone = (_group_of(arguments), arguments["tag"]) if short == "recv_any_source_" else None
-            pending = self._pending[call] = _Pending(call, work, results, from_anyone)
+            pending = self._pending[call] = _Pending(call, work, results, from_anyone, _is_ddp(caller))
             if not results or (work is None and arguments.get("async_op") is False):
                 self._finish(pending)
-            elif _is_ddp(caller):
+            elif pending.is_ddps:
                 # DDP waits in a callback at the end of backward. One that is queued from there runs after it.
                 queue = torch.autograd.Variable._execution_engine.queue_callback
-                queue(lambda: queue(lambda: self._finish(pending)))
+                read = self.poll if _is_in_nested_backward(caller) else self._finish_ddps
+                queue(lambda: queue(read))
         return returned
+
+    def _finish_ddps(self) -> None:
+        self._finish_where(lambda pending: pending.is_ddps)
 
     def _begin(self, short: str, arguments: dict[str, Any], caller: FrameType | None) -> tuple[int, dict[str, Tensor]]:
         name, sent, received = _OPERATORS[short]
@@ -244,6 +250,13 @@ def _is_ddp(caller: FrameType | None) -> bool:
     """DDP communicates during backward with no Python frame of its own."""
     in_backward = torch._C._current_graph_task_id() != -1
     return in_backward and (caller is None or caller.f_code.co_name == "_engine_run_backward")
+
+
+def _is_in_nested_backward(frame: FrameType | None) -> bool:
+    """Reentrant checkpointing runs one for each block, and those end before DDP has waited."""
+    while frame is not None and frame.f_globals is not vars(torch.autograd.function):
+        frame = frame.f_back
+    return frame is not None
 
 
 def _reduction(boxed: Any, caller: FrameType | None) -> str | None:
