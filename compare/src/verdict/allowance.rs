@@ -5,7 +5,7 @@ use tensortap_format::entry::{Content, Phase, Role};
 
 use super::blame::Maker;
 use super::levels::Levels;
-use super::noise::tolerance;
+use super::noise::{measured_tolerance, tolerance};
 use crate::metrics::{Difference, Evidence, Measured};
 use crate::model::{CallIx, Datum, Trace, ValueIx};
 
@@ -17,6 +17,9 @@ const BETWEEN_MODULES_IN_BACKWARD: f64 = 1.8;
 /// How many times the usual error of a logit that of the few which decide a loss may be.
 const LOGIT_SPREAD: f64 = 4.0;
 const MAX_EXPONENT: f64 = 20.0;
+const CHANCY_PEAK: f64 = 0.25;
+/// The level is the worst of what came in, and most results lie below it.
+const USUAL_SHARE_OF_LEVEL: f64 = 0.7;
 /// Above this level noise changes the norm too.
 const NOISY_LEVEL: f64 = 0.1;
 /// A sum over all tokens keeps whatever error they share, and cancels much of the rest.
@@ -43,8 +46,22 @@ pub struct Place<'a> {
 }
 
 impl Place<'_> {
-    /// The relative error that the value may have.
+    /// The relative error that the value may have. A measurement of the noise replaces the model, except
+    /// where a few elements decide the error, and so one run says little of the next.
     pub fn allowed(&self) -> f64 {
+        let (modelled, share) = (self.modelled(), self.norm_share());
+        let known = self.measured.known_noise(self.value).filter(|&known| known > 0.0).map(measured_tolerance);
+        let is_chancy = self.peak() > CHANCY_PEAK || self.kinks(1.0) > 0.0;
+        let allowed = match known {
+            Some(known) if is_chancy => known.max(modelled),
+            Some(known) => known.max(measured_tolerance(self.level * USUAL_SHARE_OF_LEVEL)),
+            None => modelled,
+        };
+        let norm_limit = share * modelled.max(allowed);
+        if self.difference.relative_norm_change() > norm_limit { allowed.min(norm_limit) } else { allowed }
+    }
+
+    fn modelled(&self) -> f64 {
         let (item, elements) = (&self.target()[self.value], self.content().map_or(1, Content::elements) as f64);
         let scatter = 1.0 + (FEW_ELEMENTS / elements).sqrt().min(1.0) / 2.0 + 1.0 / elements;
         let level = self.level.max(self.rounded_rates()).max(self.long_sum()).max(self.drifted_vectors());
@@ -58,7 +75,7 @@ impl Place<'_> {
 
     /// The share of the allowed error that may be a change of the norm. Noise is nearly at right angles to
     /// a tensor unless a few elements make up most of it, so a wrong scale shows sooner than other faults.
-    pub fn norm_share(&self) -> f64 {
+    fn norm_share(&self) -> f64 {
         let least = if self.maker.phase == Phase::Forward { 0.35 } else { 0.6 };
         let is_exposed = self.level < NOISY_LEVEL && self.difference.evidence != Evidence::Statistics;
         if is_exposed { (least + 3.0 * self.peak()).min(1.0) } else { 1.0 }

@@ -6,7 +6,7 @@ use super::allowance::{Place, kinks, underflows};
 use super::blame::{Maker, maker};
 use super::judgement::{Cause, Finding, Judgement, Ruling, Standing};
 use super::levels::Levels;
-use super::noise::{call_roundoffs, storage_roundoff, tolerance};
+use super::noise::{call_roundoffs, measured_tolerance, storage_roundoff, tolerance};
 use super::optimizer::Updates;
 use super::weights::{Distances, Weights};
 use super::{operators, randomness};
@@ -224,14 +224,10 @@ impl<'a> Judge<'a> {
         let (measured, levels, gradients_underflow) = (self.measured, &self.levels, self.gradients_underflow);
         let place = Place { measured, levels, value, difference, maker, level, roundoff, gradients_underflow };
         ruling.allowed = place.allowed();
-        let norm_share = place.norm_share();
         if call.kind == Kind::Optimizer {
             ruling.allowed = ruling.allowed.max(self.updates.allowed_gradient_error(self.measured, value));
         }
 
-        if difference.relative_norm_change() > ruling.allowed * norm_share {
-            ruling.allowed *= norm_share;
-        }
         let is_sink = item.role == Role::ParameterGrad || call.kind == Kind::Optimizer;
         if is_sink {
             self.updates.note_gradient(self.measured, value, ruling.allowed);
@@ -340,6 +336,8 @@ impl<'a> Judge<'a> {
 
     fn rule_on_update(&mut self, value: ValueIx, difference: &Difference, maker: Maker, roundoff: f64) -> Ruling {
         let (allowed, is_explained) = self.updates.judge(self.measured, value);
+        let known = self.measured.known_noise(value).map_or(0.0, measured_tolerance);
+        let is_explained = is_explained || (difference.relation == Relation::Measured && difference.relative() < known);
         self.judgement.weights.note_distance(self.measured, value);
         let mut ruling = Ruling { standing: Standing::NotCompared, roundoff, incoming: self.levels.usual(), allowed };
         let cause = if difference.relation == Relation::NonFinite { Cause::NonFinite } else { Cause::Update };

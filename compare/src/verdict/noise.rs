@@ -20,6 +20,11 @@ pub fn tolerance(level: f64) -> f64 {
     1.6 * level.powf(0.8)
 }
 
+/// What may differ at a place where a run that is known to be good showed the relative error `known`.
+pub fn measured_tolerance(known: f64) -> f64 {
+    2.2 * known
+}
+
 /// The relative error of rounding this tensor once. It is larger where the numbers are subnormal.
 pub fn roundoff_of(content: &Content, scale_of_numbers: f64) -> f64 {
     content.dtype.float_limits().map_or(0.0, |limits| {

@@ -3,7 +3,7 @@
 use foldhash::{HashMap, HashSet};
 use tensortap_format::entry::{Role, Step};
 
-use super::noise::storage_roundoff;
+use super::noise::{measured_tolerance, storage_roundoff};
 use crate::align::unwrapped;
 use crate::metrics::{Measured, Relation};
 use crate::model::{Datum, Trace, ValueIx};
@@ -83,7 +83,7 @@ impl Weights {
     pub fn is_beyond_rounding(measured: &Measured, value: ValueIx) -> bool {
         measured
             .difference(value)
-            .is_some_and(|difference| difference.relative() > ROUNDINGS * storage_roundoff(measured, value))
+            .is_some_and(|difference| difference.relative() > rounding(measured, value))
     }
 
     pub fn are_related(&self) -> bool {
@@ -92,7 +92,7 @@ impl Weights {
 
     /// The relative error that this weight may have.
     pub fn allowance(&self, measured: &Measured, value: ValueIx) -> f64 {
-        let rounding = ROUNDINGS * storage_roundoff(measured, value);
+        let rounding = rounding(measured, value);
         let (Some(difference), Some(content)) = (measured.difference(value), measured.target()[value].content()) else {
             return rounding;
         };
@@ -110,6 +110,10 @@ impl Weights {
         self.known_distances
             .extend(measured.difference(value).map(|difference| (key(measured, value), difference.distance)));
     }
+}
+
+fn rounding(measured: &Measured, value: ValueIx) -> f64 {
+    (ROUNDINGS * storage_roundoff(measured, value)).max(measured.known_noise(value).map_or(0.0, measured_tolerance))
 }
 
 /// 0 if no update was recorded, as in inference.

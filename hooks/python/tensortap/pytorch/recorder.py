@@ -45,7 +45,7 @@ class Recorder:
         self._collectives = Collectives(self._context, self._origins)
         self.functions = Functions(self._context, self._boundaries)
         self._on_outermost: Callable[[nn.Module], None] | None = None
-        self._has_operators = self._has_collectives = False
+        self._has_operators = False
         # These are slow to put in place and do nothing while paused, so they stay from one selected step to the next.
         self._standing_hooks = ExitStack()
         self._hooks = ExitStack()
@@ -131,7 +131,7 @@ class Recorder:
         self._model = None
 
     def _prepare(self) -> None:
-        distributed = dist.is_available() and dist.is_initialized()
+        distributed = _is_distributed()
         world_size = dist.get_world_size() if distributed else 0
         if self._rank_id is not None:
             self.session.set_rank(self._rank_id, world_size if self._rank_id < world_size else 0)
@@ -163,17 +163,16 @@ class Recorder:
             Recorder._installed = self
             self._standing_hooks.enter_context(self._modules.installed())
             self._standing_hooks.callback(self._parameters.remove_hooks)
+            if dist.is_available():
+                self._standing_hooks.enter_context(self._collectives.installed())
 
     def _resume_hooks(self) -> None:
         settings = self.session.settings()
         if self._context.active or settings["level"] == "debug":
             return
         self._install_standing_hooks()
-        if not self._has_collectives and dist.is_available() and dist.is_initialized():
-            self._has_collectives = True
-            self._standing_hooks.enter_context(self._collectives.installed())
         self._has_operators = settings["level"] != "L0"
-        self._boundaries.on_crossing = self._origins.cross if self._has_operators or self._has_collectives else None
+        self._boundaries.on_crossing = self._origins.cross if self._has_operators or _is_distributed() else None
         self._origins.resume()
         self._hooks.enter_context(self._optimizers.installed())
         if self._has_operators:
@@ -195,7 +194,6 @@ class Recorder:
         self._pause_hooks()
         if self._on_outermost is None:
             self._standing_hooks.close()
-            self._has_collectives = False
             if Recorder._installed is self:
                 Recorder._installed = None
 
@@ -231,6 +229,10 @@ class Recorder:
 
 
 os.register_at_fork(after_in_child=Recorder._after_fork)
+
+
+def _is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 def checked_count(name: str, value: object) -> int:

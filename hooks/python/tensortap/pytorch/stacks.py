@@ -55,4 +55,6 @@ class Stacks:
     def _frame(self, caller: int, code: CodeType, line: int) -> int:
         file = code.co_filename
         text = linecache.getline(file, line).strip()
-        return self._session.frame(caller, file, line, code.co_name, text, internal=file.startswith(_TORCH))
+        # Torch's deprecated functions are called through a wrapper of typing_extensions.
+        is_internal = file.startswith(_TORCH) or file.endswith("/typing_extensions.py")
+        return self._session.frame(caller, file, line, code.co_name, text, internal=is_internal)
