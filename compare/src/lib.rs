@@ -8,6 +8,7 @@ mod model;
 mod pipeline;
 mod read;
 mod report;
+mod share;
 mod verdict;
 
 use error::{Error, Result};

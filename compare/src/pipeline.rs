@@ -8,11 +8,12 @@ use tensortap_format::entry::Step;
 use tensortap_format::layout::RankFolder;
 
 use crate::Result;
-use crate::align::{GOLDEN, SIDE_NAMES, TARGET};
+use crate::align::{GOLDEN, Mappings, SIDE_NAMES, TARGET};
 use crate::metrics::Measured;
 use crate::model::Trace;
 use crate::read::{Dump, Extent, Unit};
 use crate::report::{Sheets, Table};
+use crate::share::{Selection, Share};
 use crate::verdict::{History, Part, judge};
 
 /// Each unit in a batch is held in memory whole, and one unit already keeps several threads busy.
@@ -20,39 +21,88 @@ const MAX_BATCH: usize = 8;
 
 type UnitPair<'a> = [Option<&'a Unit>; 2];
 
-pub fn compare(dumps: [&Dump; 2], sheets: &mut Sheets) -> Result<Part> {
-    let pairs = pair_units(dumps);
-    let mut whole = Part::default();
-    for (dump, side) in dumps.into_iter().zip(SIDE_NAMES) {
-        dump.notes.iter().for_each(|note| whole.add_note(note));
-        if dump.units.is_empty() {
-            whole.add_missing(&format!("the {side} holds no recorded step"), dump.path.display().to_string());
-        }
-    }
-    let mut histories = BTreeMap::<RankFolder, History>::new();
-    let progress = ProgressBar::new(pairs.len() as u64);
-    for batch in pairs.chunks(rayon::current_num_threads().min(MAX_BATCH)) {
-        let loaded: Vec<_> = batch.par_iter().map(|&pair| load(pair)).collect();
-        for (pair, measured) in batch.iter().zip(loaded) {
-            let (unit, measured) = (pair[TARGET].or(pair[GOLDEN]).expect("a pair has a side"), measured?);
-            let judgement = judge(&measured, histories.entry(unit.folder).or_default());
-            let mut part = Part::of(unit, &measured, &judgement);
-            if let Some(absent) = pair.iter().position(Option::is_none) {
-                part = part.of_lone_unit(&format!("steps or ranks in the {} only", SIDE_NAMES[1 - absent]), unit);
-            }
-            whole.merge(part);
-            sheets.add(unit.folder, &Table { measured: &measured, judgement: &judgement, step: unit.step })?;
-            progress.inc(1);
-        }
-    }
-    progress.finish_and_clear();
-    Ok(whole)
+pub struct Comparison<'a> {
+    pub dumps: [&'a Dump; 2],
+    pub mappings: &'a Mappings,
+    pub selection: &'a Selection,
+    /// Whether to judge a rank's earlier steps too, unreported. A step is judged by what those left behind,
+    /// so only then do shares of the steps merge into the answer of the whole.
+    pub replays_earlier_steps: bool,
+    pub sheets: &'a Sheets,
 }
 
-fn load(pair: UnitPair) -> Result<Measured> {
-    let read = |unit: Option<&Unit>| unit.map_or_else(|| Ok(Trace::default()), Unit::read);
-    let (target, golden) = rayon::join(|| read(pair[TARGET]), || read(pair[GOLDEN]));
-    Ok(Measured::of([target?, golden?]))
+impl Comparison<'_> {
+    pub fn run(&self) -> Result<Share> {
+        let pairs = pair_units(self.dumps);
+        let mut whole = Share::new(pairs.iter().map(unit_of), &self.mappings.labels);
+        for (dump, side) in self.dumps.into_iter().zip(SIDE_NAMES) {
+            dump.notes.iter().for_each(|note| whole.part.add_note(note));
+            if dump.units.is_empty() {
+                let problem = format!("the {side} holds no recorded step: {}", dump.path.display());
+                whole.part.add_missing(&problem, String::new());
+            }
+        }
+        let ranks = self.steps_by_rank(pairs);
+        let progress = ProgressBar::new(ranks.iter().map(|steps| steps.len() as u64).sum());
+        let width = rayon::current_num_threads().min(MAX_BATCH);
+        for batch in ranks.chunks(width) {
+            let compare = |steps: &Vec<_>| self.compare_rank(steps, width / batch.len(), &progress);
+            // Collected first, so that the error that is reported does not depend on timing.
+            for share in batch.par_iter().map(compare).collect::<Vec<_>>() {
+                whole.add(share?);
+            }
+        }
+        progress.finish_and_clear();
+        Ok(whole)
+    }
+
+    /// For each rank, the steps that have to be read, in order.
+    fn steps_by_rank<'a>(&self, pairs: Vec<UnitPair<'a>>) -> Vec<Vec<UnitPair<'a>>> {
+        let mut ranks = BTreeMap::<RankFolder, Vec<_>>::new();
+        // From the last step back, since a step is replayed only for the sake of a later one.
+        for pair in pairs.into_iter().rev() {
+            let unit = unit_of(&pair);
+            if self.selection.holds(unit) || (self.replays_earlier_steps && ranks.contains_key(&unit.folder)) {
+                ranks.entry(unit.folder).or_default().push(pair);
+            }
+        }
+        ranks.into_values().map(|steps| steps.into_iter().rev().collect()).collect()
+    }
+
+    /// Steps are judged one after the other, but `ahead` of them are read and measured at once.
+    fn compare_rank(&self, steps: &[UnitPair], ahead: usize, progress: &ProgressBar) -> Result<Share> {
+        let (mut share, mut history) = (Share::default(), History::default());
+        let mut sheet = self.sheets.of_rank(unit_of(&steps[0]).folder);
+        for batch in steps.chunks(ahead) {
+            let loaded: Vec<_> = batch.par_iter().map(|&pair| self.load(pair)).collect();
+            for (pair, measured) in batch.iter().zip(loaded) {
+                let (unit, measured) = (unit_of(pair), measured?);
+                let judgement = judge(&measured, &mut history);
+                if self.selection.holds(unit) {
+                    let mut part = Part::of(unit, &measured, &judgement);
+                    if let Some(absent) = pair.iter().position(Option::is_none) {
+                        part =
+                            part.of_lone_unit(&format!("steps or ranks in the {} only", SIDE_NAMES[1 - absent]), unit);
+                    }
+                    share.add(Share::of_unit(unit, &measured, part));
+                    sheet.add(unit, || Table::new(&measured, &judgement, unit.step))?;
+                }
+                progress.inc(1);
+            }
+        }
+        share.reports.extend(sheet.finish()?);
+        Ok(share)
+    }
+
+    fn load(&self, pair: UnitPair) -> Result<Measured> {
+        let read = |unit: Option<&Unit>| unit.map_or_else(|| Ok(Trace::default()), Unit::read);
+        let (target, golden) = rayon::join(|| read(pair[TARGET]), || read(pair[GOLDEN]));
+        Ok(Measured::of([target?, golden?], self.mappings))
+    }
+}
+
+fn unit_of<'a>(pair: &UnitPair<'a>) -> &'a Unit {
+    pair[TARGET].or(pair[GOLDEN]).expect("a pair has a side")
 }
 
 /// By step and rank. What the user named on both sides is paired whatever its number, and what was

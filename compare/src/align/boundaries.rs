@@ -3,10 +3,11 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
+use foldhash::HashSet;
 use tensortap_format::entry::{Kind, Phase};
 
 use super::Partners;
-use super::path::unwrapped;
+use super::renames::Renames;
 use super::sequence::align;
 use super::signature::{Traits, signature};
 use crate::model::{CallIx, Trace};
@@ -23,12 +24,32 @@ const LEVELS: [Traits; 4] = [
 
 type Groups<'a> = BTreeMap<(u8, u8, Cow<'a, str>), [Vec<CallIx>; 2]>;
 
-pub fn pair(traces: [&Trace; 2], partners: &mut Partners<CallIx>) {
-    let mut pending = vec![traces.map(|trace| trace.roots.clone())];
+pub fn pair(traces: [&Trace; 2], renames: &Renames, partners: &mut Partners<CallIx>) {
+    pair_from(traces.map(|trace| trace.roots.clone()), traces, renames, partners);
+    let moved = moved_modules(traces, renames, partners);
+    pair_from(moved, traces, renames, partners);
+}
+
+/// The outermost of the modules that a mapping sends to another parent, where no partner was looked for.
+fn moved_modules(traces: [&Trace; 2], renames: &Renames, partners: &Partners<CallIx>) -> [Vec<CallIx>; 2] {
+    let is_lone =
+        |side: usize, call: CallIx| traces[side][call].kind == Kind::Module && partners.of(side, call).is_none();
+    let key = |side: usize, call: CallIx| renames.key(side, &traces[side][call].name);
+    let renamed = traces[0].call_indices().filter(|&call| is_lone(0, call) && renames.changes(&traces[0][call].name));
+    let names: HashSet<_> = renamed.map(|call| key(0, call)).collect();
+    [0, 1].map(|side| {
+        let is_moved = |call: CallIx| is_lone(side, call) && names.contains(&key(side, call));
+        let is_outermost = |call: CallIx| !traces[side].lineage(call).skip(1).any(is_moved);
+        traces[side].call_indices().filter(|&call| is_moved(call) && is_outermost(call)).collect()
+    })
+}
+
+fn pair_from(outermost: [Vec<CallIx>; 2], traces: [&Trace; 2], renames: &Renames, partners: &mut Partners<CallIx>) {
+    let mut pending = vec![outermost];
     while let Some(mut level) = pending.pop() {
         // A call with no partner, such as a wrapper, is replaced by its children, which may have some.
         while level.iter().all(|calls| !calls.is_empty()) {
-            for calls in groups(traces, &level).values() {
+            for calls in groups(traces, renames, &level).values() {
                 pair_namesakes(traces, calls, &mut |target, golden| {
                     partners.join(target, golden);
                     pending.push([traces[0][target].children.clone(), traces[1][golden].children.clone()]);
@@ -57,13 +78,13 @@ fn counts(trace: &Trace, call: CallIx) -> bool {
     trace[call].kind != Kind::Operator && !trace[call].recomputed
 }
 
-fn groups<'a>(traces: [&'a Trace; 2], level: &[Vec<CallIx>; 2]) -> Groups<'a> {
+fn groups<'a>(traces: [&'a Trace; 2], renames: &'a Renames, level: &[Vec<CallIx>; 2]) -> Groups<'a> {
     let mut groups = Groups::new();
     for side in 0..2 {
         for &index in level[side].iter().filter(|&&call| counts(traces[side], call)) {
             let call = &traces[side][index];
             // One optimizer class may stand in for another.
-            let name = if call.kind == Kind::Optimizer { "".into() } else { unwrapped(&call.name) };
+            let name = if call.kind == Kind::Optimizer { "".into() } else { renames.key(side, &call.name) };
             groups.entry((call.kind as u8, u8::from(call.phase == Phase::Backward), name)).or_default()[side]
                 .push(index);
         }

@@ -4,28 +4,34 @@
 //! Arrays of two hold the target's item first.
 
 mod boundaries;
+mod mapping;
 mod operators;
 mod path;
 mod recompute;
+mod renames;
+mod rules;
 mod sequence;
 mod signature;
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashMapExt};
 use tensortap_format::Section;
-use tensortap_format::entry::{Kind, Role};
+use tensortap_format::entry::Role;
 
 use crate::model::{CallIx, Trace, ValueIx};
+pub use mapping::Mappings;
 pub use path::unwrapped;
 use recompute::Originals;
+use renames::Renames;
 pub use signature::has_gradients;
 
 pub const TARGET: usize = 0;
 pub const GOLDEN: usize = 1;
 pub const SIDE_NAMES: [&str; 2] = ["target", "golden"];
 
-pub trait Position: Copy {
+pub trait Position: Copy + PartialEq {
     fn position(self) -> usize;
 }
 
@@ -53,6 +59,17 @@ impl<I: Position> Partners<I> {
         self.0[GOLDEN][golden.position()].get_or_insert(target);
     }
 
+    /// Gives these targets these partners, whichever they had.
+    fn overrule(&mut self, pairs: &[[I; 2]]) {
+        for &[target, _] in pairs {
+            let former = self.of(TARGET, target);
+            if let Some(former) = former.filter(|&former| self.of(GOLDEN, former) == Some(target)) {
+                self.0[GOLDEN][former.position()] = None;
+            }
+        }
+        pairs.iter().for_each(|&[target, golden]| self.join(target, golden));
+    }
+
     /// The item on the other side.
     pub fn of(&self, side: usize, item: I) -> Option<I> {
         self.0[side][item.position()]
@@ -63,20 +80,33 @@ pub struct Alignment {
     pub calls: Partners<CallIx>,
     pub values: Partners<ValueIx>,
     originals: [Originals; 2],
+    renames: Renames,
 }
 
 impl Alignment {
-    pub fn of(traces: [&Trace; 2]) -> Self {
+    pub fn of(traces: [&Trace; 2], mappings: &Mappings) -> Self {
         let mut alignment = Self {
             calls: Partners::new(traces.map(|trace| trace.calls.len())),
-            values: Partners::new(traces.map(|trace| trace.values.len())),
+            values: Partners::new([0; 2]),
             originals: traces.map(Originals::find),
+            renames: Renames::of(traces, mappings),
         };
-        boundaries::pair(traces, &mut alignment.calls);
+        boundaries::pair(traces, &alignment.renames, &mut alignment.calls);
         operators::pair(traces, &alignment.originals, &mut alignment.calls);
         alignment.pair_values(traces);
         alignment.pair_parameter_gradients(traces);
+        alignment.values.overrule(&alignment.renames.rows);
         alignment
+    }
+
+    /// The entries of the mappings that led to something in both runs.
+    pub fn matched_entries(&self) -> &BTreeSet<usize> {
+        &self.renames.matched
+    }
+
+    /// A weight's name, spelled alike for both sides.
+    pub fn weight_key(&self, side: usize, trace: &Trace, value: ValueIx) -> String {
+        self.renames.key(side, &trace.weight_name(value)).into()
     }
 
     /// The call itself, unless it is a recomputation of another.
@@ -85,33 +115,35 @@ impl Alignment {
     }
 
     fn pair_values(&mut self, traces: [&Trace; 2]) {
+        let mut values = Partners::new(traces.map(|trace| trace.values.len()));
         let [targets, goldens] = [TARGET, GOLDEN].map(|side| self.keyed_values(traces[side], side));
-        let mut by_key = HashMap::default();
+        let mut by_key = HashMap::with_capacity(goldens.len());
         for (value, key) in &goldens {
             by_key.entry(key).or_insert(*value);
         }
         for (target, key) in &targets {
             if let Some(&golden) = by_key.get(key) {
-                self.values.join(*target, golden);
+                values.join(*target, golden);
             }
         }
         // The golden run's recomputed values repeat its own, which are paired.
-        let first_targets: HashMap<_, _> = targets.iter().rev().map(|(value, key)| (key, *value)).collect();
-        for (golden, key) in goldens.iter().filter(|(value, _)| traces[GOLDEN][traces[GOLDEN][*value].call].recomputed)
-        {
-            self.values.0[GOLDEN][golden.position()] = first_targets.get(key).copied();
+        let mut repeats =
+            goldens.iter().filter(|(value, _)| traces[GOLDEN][traces[GOLDEN][*value].call].recomputed).peekable();
+        if repeats.peek().is_some() {
+            let first_targets: HashMap<_, _> = targets.iter().rev().map(|(value, key)| (key, *value)).collect();
+            repeats.for_each(|(golden, key)| values.0[GOLDEN][golden.position()] = first_targets.get(key).copied());
         }
+        self.values = values;
     }
 
     /// A key is the target's call, the role, the slot, and which backward pass it is.
-    fn keyed_values<'a>(&self, trace: &'a Trace, side: usize) -> Vec<(ValueIx, (CallIx, Role, Cow<'a, str>, u32))> {
+    fn keyed_values<'a>(&'a self, trace: &'a Trace, side: usize) -> Vec<(ValueIx, (CallIx, Role, Cow<'a, str>, u32))> {
         let mut passes = HashMap::default();
         let keyed = trace.value_indices().filter_map(|index| {
             let value = &trace[index];
             let own = self.original(side, value.call);
             let other = self.calls.of(side, own).filter(|_| value.role != Role::ParameterGrad)?;
-            let slot =
-                if trace[own].kind == Kind::Optimizer { unwrapped(&value.slot) } else { Cow::from(&*value.slot) };
+            let slot = self.renames.slot(side, trace, index);
             let mut pass = 0;
             if value.role.section() == Section::Backward {
                 pass = *passes.entry((own, value.role, &value.slot)).and_modify(|pass| *pass += 1).or_insert(0);
@@ -126,7 +158,7 @@ impl Alignment {
         let mut histories: HashMap<String, [Vec<ValueIx>; 2]> = HashMap::default();
         for (side, trace) in traces.into_iter().enumerate() {
             for value in trace.value_indices().filter(|&value| trace[value].role == Role::ParameterGrad) {
-                histories.entry(unwrapped(&trace.weight_name(value)).into()).or_default()[side].push(value);
+                histories.entry(self.weight_key(side, trace, value)).or_default()[side].push(value);
             }
         }
         for [targets, goldens] in histories.into_values() {

@@ -1,11 +1,17 @@
 use std::io::Write;
 use std::path::PathBuf;
 
+use tensortap_capture::config::NumberSet;
+
+use super::msprobe::InertFlags;
 use super::{Status, write_json};
+use crate::align::Mappings;
+use crate::pipeline::Comparison;
 use crate::read::Dump;
-use crate::report::{Sheets, terminal};
+use crate::report::{Format, MAX_SHEET_ROWS, Sheets, terminal};
+use crate::share::{Selection, Share};
 use crate::verdict::Verdict;
-use crate::{Error, Result, pipeline};
+use crate::{Error, Result};
 
 /// Name the place where two runs really part
 #[derive(clap::Args)]
@@ -26,17 +32,64 @@ pub struct Flags {
     /// Print the answer as one JSON object
     #[arg(long)]
     json: bool,
+    /// Write the rows as XLSX and not as CSV
+    #[arg(long)]
+    xlsx: bool,
+    /// The rows of one worksheet, after which the next begins
+    #[arg(long, value_name = "N", requires = "xlsx", default_value_t = MAX_SHEET_ROWS)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_SHEET_ROWS)))]
+    sheet_rows: u32,
+    /// Give only the answer, and write no rows
+    #[arg(long, conflicts_with = "xlsx")]
+    no_rows: bool,
+    /// Log each tensor on stderr (also -tensor_log)
+    #[arg(long = "is_print_compare_log")]
+    logs_tensors: bool,
+
+    /// YAML that pairs rows by their full names (also -dm)
+    #[arg(long = "data_mapping", value_name = "FILE", help_heading = "Mappings")]
+    data_mapping: Option<PathBuf>,
+    /// YAML that pairs modules by path.Class (also -cm)
+    #[arg(long = "cell_mapping", value_name = "FILE", help_heading = "Mappings")]
+    cell_mapping: Option<PathBuf>,
+    /// YAML that renames the children of each class (also -lm)
+    #[arg(long = "layer_mapping", value_name = "FILE", help_heading = "Mappings")]
+    layer_mapping: Option<PathBuf>,
+
+    /// The steps to compare, such as 0,5-7 [default: all]
+    #[arg(long, value_name = "S", value_delimiter = ',', help_heading = "Shares")]
+    step: Vec<String>,
+    /// The ranks to compare, such as 0,5-7 [default: all]
+    #[arg(long, value_name = "R", value_delimiter = ',', help_heading = "Shares")]
+    rank: Vec<String>,
+    /// Save what was found for --merge, in place of an answer
+    #[arg(long, value_name = "FILE", help_heading = "Shares")]
+    save_share: Option<PathBuf>,
+    /// Give the answer of these shares. --rank and --step then say what they must hold
+    #[arg(long, value_name = "SHARE", num_args = 1.., help_heading = "Shares")]
+    #[arg(conflicts_with_all = ["dumps", "target", "golden", "output", "xlsx", "logs_tensors", "save_share"])]
+    #[arg(conflicts_with_all = ["data_mapping", "cell_mapping", "layer_mapping"])]
+    merge: Vec<PathBuf>,
+
+    #[command(flatten)]
+    inert: InertFlags,
 }
 
 pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
-    let mut positional = flags.dumps.into_iter();
-    let paths = [flags.target, flags.golden].map(|flag| flag.or_else(|| positional.next()));
-    let ([Some(target), Some(golden)], None) = (paths, positional.next()) else {
-        return Err(Error::Usage("give two dumps: tensortap compare TARGET GOLDEN".into()));
-    };
-    let dumps = [&Dump::open(&target)?, &Dump::open(&golden)?];
-    let mut sheets = Sheets::new(&flags.output)?;
-    let answer = pipeline::compare(dumps, &mut sheets)?.answer(sheets.finish());
+    flags.inert.answer()?;
+    let selection = Selection { steps: numbers("--step", &flags.step)?, ranks: numbers("--rank", &flags.rank)? };
+    let share =
+        if flags.merge.is_empty() { compare(&flags, &selection)? } else { Share::merge(&flags.merge, &selection)? };
+    if let Some(path) = &flags.save_share {
+        share.save(path)?;
+        if flags.json {
+            write_json(out, &serde_json::json!({ "share": path.to_string_lossy(), "reports": share.reports }))?;
+        } else {
+            writeln!(out, "Saved {} in {}. --merge gives the answer.", share.extent(), path.display())?;
+        }
+        return Ok(Status::NothingFound);
+    }
+    let answer = share.answer();
     if flags.json {
         write_json(out, &answer)?;
     } else {
@@ -47,4 +100,24 @@ pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
         Verdict::Diverged => Status::Found,
         Verdict::Undetermined => Status::Undetermined,
     })
+}
+
+fn compare(flags: &Flags, selection: &Selection) -> Result<Share> {
+    let mut positional = flags.dumps.iter();
+    let paths = [&flags.target, &flags.golden].map(|flag| flag.as_ref().or_else(|| positional.next()));
+    let ([Some(target), Some(golden)], None) = (paths, positional.next()) else {
+        return Err(Error::Usage("give two dumps: tensortap compare TARGET GOLDEN".into()));
+    };
+    let mappings =
+        Mappings::read(flags.data_mapping.as_deref(), flags.cell_mapping.as_deref(), flags.layer_mapping.as_deref())?;
+    let dumps = [&Dump::open(target)?, &Dump::open(golden)?];
+    let format = if flags.xlsx { Format::Xlsx { rows_per_sheet: flags.sheet_rows } } else { Format::Csv };
+    let sheets = Sheets::new(&flags.output, (!flags.no_rows).then_some(format), flags.logs_tensors)?;
+    let replays_earlier_steps = flags.save_share.is_some();
+    Comparison { dumps, mappings: &mappings, selection, replays_earlier_steps, sheets: &sheets }.run()
+}
+
+fn numbers(flag: &str, items: &[String]) -> Result<NumberSet> {
+    let items: Vec<serde_json::Value> = items.iter().map(|item| item.as_str().into()).collect();
+    NumberSet::try_from(items).map_err(|problem| Error::Usage(format!("{flag}: {problem}")))
 }

@@ -2,6 +2,7 @@
 
 mod compare;
 mod dump;
+mod msprobe;
 mod serve;
 mod show;
 
@@ -24,6 +25,9 @@ use crate::{Error, Result};
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// msprobe's older commands begin with this
+    #[arg(short = 'f', long = "framework", global = true, hide = true, value_parser = ["pytorch"])]
+    _framework: Option<String>,
 }
 
 #[derive(Subcommand)]
@@ -44,7 +48,17 @@ enum Status {
 }
 
 /// msprobe's flags of one dash and several letters, which clap cannot parse.
-const SPELLINGS: [(&str, &str); 2] = [("-tp", "--target_path"), ("-gp", "--golden_path")];
+const SPELLINGS: &[(&str, &str)] = &[
+    ("-tp", "--target_path"),
+    ("-gp", "--golden_path"),
+    ("-fm", "--fuzzy_match"),
+    ("-dm", "--data_mapping"),
+    ("-cm", "--cell_mapping"),
+    ("-lm", "--layer_mapping"),
+    ("-am", "--api_mapping"),
+    ("-da", "--diff_analyze"),
+    ("-tensor_log", "--is_print_compare_log"),
+];
 
 pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
     let arguments: Vec<_> = respelled(arguments).collect();

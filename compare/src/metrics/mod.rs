@@ -11,7 +11,7 @@ use foldhash::HashMap;
 use rayon::prelude::*;
 use tensortap_format::entry::{Kind, Phase};
 
-use crate::align::{Alignment, GOLDEN, TARGET};
+use crate::align::{Alignment, GOLDEN, Mappings, TARGET};
 use crate::model::{Trace, Value, ValueIx};
 pub use difference::{Difference, Evidence, Relation};
 pub use elementwise::Elementwise;
@@ -30,9 +30,9 @@ pub struct Measured {
 }
 
 impl Measured {
-    pub fn of(traces: [Trace; 2]) -> Self {
+    pub fn of(traces: [Trace; 2], mappings: &Mappings) -> Self {
         let [target, golden] = &traces;
-        let alignment = Alignment::of([target, golden]);
+        let alignment = Alignment::of([target, golden], mappings);
         let loss_scale = loss_scale::find([target, golden], &alignment);
         let (mut distinct, mut known) = (Vec::new(), HashMap::default());
         let places = target.value_indices().map(|value| {

@@ -1,12 +1,17 @@
 //! Answers and rows as people and other programs read them.
 
+mod cells;
 mod columns;
+mod csv;
+mod errors;
 pub mod listing;
 mod sheets;
 pub mod terminal;
+mod xlsx;
 
 pub use columns::Table;
-pub use sheets::Sheets;
+pub use sheets::{Format, Sheets};
+pub use xlsx::MAX_SHEET_ROWS;
 
 /// A relative error, to two or three digits.
 pub fn percent(share: f64) -> String {

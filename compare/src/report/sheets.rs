@@ -1,90 +1,109 @@
 //! The files with every row: one for each rank, holding all its steps.
 
-use std::collections::BTreeMap;
-use std::fs::{self, OpenOptions};
-use std::io::Write;
+use std::fs::{self, File, OpenOptions};
+use std::io::{self, BufWriter};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
-use rayon::prelude::*;
 use tensortap_format::layout::RankFolder;
 
-use super::columns::{Cell, Mode, Table};
+use super::columns::{Mode, Table};
+use super::csv::Csv;
+use super::xlsx::Xlsx;
+use crate::read::Unit;
 use crate::{Error, Result};
 
-const ROWS_PER_TASK: usize = 4096;
+#[derive(Clone, Copy)]
+pub enum Format {
+    Csv,
+    Xlsx { rows_per_sheet: u32 },
+}
 
 pub struct Sheets {
     folder: PathBuf,
+    /// `None` writes no files.
+    format: Option<Format>,
+    logs_tensors: bool,
     stamp: String,
-    files: BTreeMap<RankFolder, (PathBuf, Mode)>,
+}
+
+/// One rank's file, which its first table opens, since that decides the columns.
+pub struct Sheet<'a> {
+    sheets: &'a Sheets,
+    rank: RankFolder,
+    open: Option<(PathBuf, Sink)>,
+}
+
+enum Sink {
+    Csv(Csv),
+    Xlsx(Box<Xlsx>, File),
 }
 
 impl Sheets {
-    pub fn new(folder: &Path) -> Result<Self> {
-        fs::create_dir_all(folder).map_err(Error::at(folder))?;
+    pub fn new(folder: &Path, format: Option<Format>, logs_tensors: bool) -> Result<Self> {
+        if format.is_some() {
+            fs::create_dir_all(folder).map_err(Error::at(folder))?;
+        }
         let stamp = jiff::Zoned::now().strftime("%Y%m%d%H%M%S").to_string();
-        Ok(Self { folder: folder.into(), stamp, files: BTreeMap::new() })
+        Ok(Self { folder: folder.into(), format, logs_tensors, stamp })
     }
 
-    pub fn add(&mut self, rank: RankFolder, table: &Table) -> Result<()> {
-        if !self.files.contains_key(&rank) {
-            let mode = table.mode();
-            self.files.insert(rank, (self.create(rank, mode)?, mode));
-        }
-        let (path, mode) = &self.files[&rank];
-        let mut file = OpenOptions::new().append(true).open(path).map_err(Error::at(path))?;
-        for rows in table.rows().chunks(ROWS_PER_TASK * rayon::current_num_threads()) {
-            let render = |rows: &[_]| {
-                let (mut writer, mut cells) = (csv::Writer::from_writer(Vec::new()), Vec::new());
-                for &row in rows {
-                    table.fill(*mode, row, &mut cells);
-                    write_row(&mut writer, &cells).expect("a Vec takes any write, and rows are equally long");
-                }
-                writer.into_inner().expect("a Vec takes any write")
-            };
-            let texts: Vec<_> = rows.par_chunks(ROWS_PER_TASK / 4).map(render).collect();
-            texts.iter().try_for_each(|text| file.write_all(text)).map_err(Error::at(path))?;
-        }
-        Ok(())
+    pub fn of_rank(&self, rank: RankFolder) -> Sheet<'_> {
+        Sheet { sheets: self, rank, open: None }
     }
 
-    pub fn finish(self) -> Vec<PathBuf> {
-        self.files.into_values().map(|(path, _)| path).collect()
+    fn open(&self, rank: RankFolder, format: Format, mode: Mode) -> Result<(PathBuf, Sink)> {
+        let (path, file) = self.create(rank, if matches!(format, Format::Csv) { "csv" } else { "xlsx" })?;
+        let sink = match format {
+            Format::Csv => Csv::new(file, mode).map(Sink::Csv),
+            Format::Xlsx { rows_per_sheet } => Xlsx::new(&self.folder, mode, rows_per_sheet)
+                .map(|xlsx| Sink::Xlsx(Box::new(xlsx), file))
+                .map_err(io::Error::other),
+        };
+        let sink = sink.map_err(Error::at(&path))?;
+        Ok((path, sink))
     }
 
     /// Never overwrites: two comparisons may begin in the same second.
-    fn create(&self, rank: RankFolder, mode: Mode) -> Result<PathBuf> {
+    fn create(&self, rank: RankFolder, extension: &str) -> Result<(PathBuf, File)> {
         for attempt in 1.. {
             let suffix = if attempt == 1 { String::new() } else { format!("-{attempt}") };
-            let path = self.folder.join(format!("compare_result_{rank}_{}{suffix}.csv", self.stamp));
+            let path = self.folder.join(format!("compare_result_{rank}_{}{suffix}.{extension}", self.stamp));
             match OpenOptions::new().write(true).create_new(true).mode(0o640).open(&path) {
-                Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => {}
-                file => {
-                    file.and_then(|mut file| writeln!(file, "{}", mode.headers().join(",")))
-                        .map_err(Error::at(&path))?;
-                    return Ok(path);
-                }
+                Ok(file) => return Ok((path, file)),
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                Err(cause) => return Err(Error::File { path, cause }),
             }
         }
         unreachable!("the attempts do not end")
     }
 }
 
-fn write_row(writer: &mut csv::Writer<Vec<u8>>, cells: &[Cell]) -> csv::Result<()> {
-    let mut digits = zmij::Buffer::new();
-    for cell in cells {
-        match cell {
-            // A spreadsheet would run these as formulas.
-            Cell::Text(text) if text.starts_with(['=', '+', '-', '@', '\t', '\r']) => {
-                writer.write_field(format!("'{text}"))
-            }
-            Cell::Text(text) => writer.write_field(&**text),
-            Cell::Word(word) => writer.write_field(word),
-            Cell::Number(number) if number.is_nan() => writer.write_field("nan"),
-            Cell::Number(number) => writer.write_field(digits.format(*number).trim_end_matches(".0")),
-            Cell::Percent(number) => writer.write_field([digits.format(*number), "%"].concat()),
-        }?;
+impl Sheet<'_> {
+    /// The table is made only if something is to be written.
+    pub fn add<'a>(&mut self, unit: &Unit, table: impl Fn() -> Table<'a>) -> Result<()> {
+        if self.sheets.logs_tensors {
+            // A closed stderr is no reason to stop.
+            _ = table().log(&unit.to_string(), &mut BufWriter::new(io::stderr().lock()));
+        }
+        let Some(format) = self.sheets.format else { return Ok(()) };
+        let table = table();
+        let (path, sink) = match &mut self.open {
+            Some(open) => open,
+            closed => closed.insert(self.sheets.open(self.rank, format, table.mode())?),
+        };
+        let written = match sink {
+            Sink::Csv(csv) => csv.add(&table),
+            Sink::Xlsx(xlsx, _) => xlsx.add(&table).map_err(io::Error::other),
+        };
+        written.map_err(Error::at(path))
     }
-    writer.write_record(None::<&[u8]>)
+
+    pub fn finish(self) -> Result<Option<PathBuf>> {
+        let Some((path, sink)) = self.open else { return Ok(None) };
+        if let Sink::Xlsx(xlsx, file) = sink {
+            xlsx.save(file).map_err(io::Error::other).map_err(Error::at(&path))?;
+        }
+        Ok(Some(path))
+    }
 }

@@ -1,5 +1,7 @@
 //! The answer for one step of one rank, and for a whole run once those are merged.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use tensortap_format::entry::{Phase, Rank, Step};
 
@@ -45,47 +47,57 @@ pub struct Culprit {
 
 /// Remarks of one kind are counted, and the first is kept as an example.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Remarks(Vec<Remark>);
+pub struct Remarks(BTreeMap<String, Remark>);
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Remark {
-    kind: String,
     example: String,
     count: u64,
+    /// The step, rank and claimant of the example, and how many kinds came before it there. Going by
+    /// this and not by arrival makes the order of merging irrelevant.
+    place: (Option<(Step, Rank, u32)>, usize),
 }
 
 impl Remarks {
     pub fn add(&mut self, kind: &str, example: impl FnOnce() -> String) {
-        self.add_many(kind, 1, example);
-    }
-
-    fn add_many(&mut self, kind: &str, count: u64, example: impl FnOnce() -> String) {
-        match self.0.iter_mut().find(|remark| remark.kind == kind) {
-            Some(remark) => remark.count += count,
-            None => self.0.push(Remark { kind: kind.into(), example: example(), count }),
+        let place = (None, self.0.len());
+        match self.0.get_mut(kind) {
+            Some(remark) => remark.count += 1,
+            None => _ = self.0.insert(kind.into(), Remark { example: example(), count: 1, place }),
         }
     }
 
     fn merge(&mut self, other: Self) {
-        other.0.into_iter().for_each(|remark| self.add_many(&remark.kind, remark.count, || remark.example));
+        for (kind, remark) in other.0 {
+            let known = self.0.entry(kind).or_insert_with(|| Remark { count: 0, ..remark.clone() });
+            known.count += remark.count;
+            if (remark.place, &remark.example) < (known.place, &known.example) {
+                (known.place, known.example) = (remark.place, remark.example);
+            }
+        }
     }
 
     fn placed_in(mut self, unit: &Unit) -> Self {
-        self.0.iter_mut().for_each(|remark| remark.example = format!("{unit} {}", remark.example).trim_end().into());
+        for remark in self.0.values_mut() {
+            remark.example = format!("{unit} {}", remark.example).trim_end().into();
+            remark.place.0 = Some((unit.step, unit.folder.rank, unit.folder.claimant));
+        }
         self
     }
 
     fn sentences(&self) -> Vec<String> {
-        let sentence = |Remark { kind, example, count }: &Remark| match count {
+        let sentence = |(kind, Remark { example, count, .. }): (&String, &Remark)| match count {
             _ if example.is_empty() => kind.clone(),
             1 => format!("{kind}: {example}"),
             _ => format!("{kind}: {example}, and {} more", count - 1),
         };
-        self.0.iter().map(sentence).collect()
+        let mut remarks: Vec<_> = self.0.iter().collect();
+        remarks.sort_by_key(|(_, remark)| remark.place);
+        remarks.into_iter().map(sentence).collect()
     }
 }
 
-/// What is known from a share of the steps and ranks. Merging shares in order gives the whole.
+/// What is known from a share of the steps and ranks. Merging shares, in any order, gives the whole.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Part {
     /// Those of the earliest step that has any, one for each rank.
@@ -154,7 +166,8 @@ impl Part {
     pub fn of_lone_unit(self, kind: &str, unit: &Unit) -> Self {
         let mut part = Self { coverage: self.coverage, ..Self::default() };
         if !part.coverage.is_total() || !self.missing.0.is_empty() {
-            part.add_missing(kind, unit.to_string());
+            part.add_missing(kind, String::new());
+            part.missing = part.missing.placed_in(unit);
         }
         part
     }

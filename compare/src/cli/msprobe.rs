@@ -1,0 +1,59 @@
+//! The flags of `msprobe compare` that change nothing here. Each is answered: as needless, or as refused.
+
+use std::io::{self, Write};
+
+use crate::{Error, Result};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Accepted from msprobe")]
+pub struct InertFlags {
+    /// Only auto: the kind of dump is always detected
+    #[arg(short, long, default_value = "auto")]
+    mode: String,
+    /// Always on: calls are paired by structure (also -fm)
+    #[arg(long = "fuzzy_match")]
+    fuzzy_match: bool,
+    /// Always on: the culprit is the first difference (also -da)
+    #[arg(long = "diff_analyze")]
+    diff_analyze: bool,
+    #[arg(long = "api_mapping", hide = true)]
+    api_mapping: Option<Option<String>>,
+    #[arg(long = "consistent_check", hide = true)]
+    consistent_check: bool,
+    #[arg(long, hide = true)]
+    backend: Option<String>,
+    #[arg(long, hide = true)]
+    config: Option<String>,
+}
+
+impl InertFlags {
+    pub fn answer(&self) -> Result<()> {
+        let joining = "split q/k/v and gate/up tensors are not joined; pair the others with --cell_mapping";
+        let refused = [
+            (self.mode != "auto", &*format!("-m {}", self.mode), "the only mode is auto"),
+            (self.api_mapping.is_some(), "-am/--api_mapping", "it is for MindSpore; use --data_mapping"),
+            (self.consistent_check, "--consistent_check", joining),
+            (self.backend.is_some(), "--backend", "it belongs to --consistent_check, which is not supported either"),
+            (
+                self.config.is_some(),
+                "--config",
+                "tensors are compared as recorded; transform them after tensortap.load",
+            ),
+        ];
+        if let Some((_, flag, why)) = refused.iter().find(|(is_given, ..)| *is_given) {
+            return Err(Error::Usage(format!("{flag} is not supported: {why}")));
+        }
+        let needless = [
+            (self.fuzzy_match, "-fm/--fuzzy_match", "calls are paired by structure, never by their numbers"),
+            (
+                self.diff_analyze,
+                "-da/--diff_analyze",
+                "the culprit is the first difference, and --json gives it as JSON",
+            ),
+        ];
+        for (_, flag, why) in needless.iter().filter(|(is_given, ..)| *is_given) {
+            _ = writeln!(io::stderr(), "tensortap: {flag} is always on: {why}");
+        }
+        Ok(())
+    }
+}
