@@ -1,10 +1,19 @@
 from __future__ import annotations
 
+import json
+import os
 import tempfile
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, Union
 
 from tensortap._command import AnyPath, run
+
+# A YAML file, or what it would hold.
+NameMapping = Union[AnyPath, Mapping[str, Any]]
+# Such as 3, "0,5-7", range(8) or [0, "5-7"].
+Numbers = Union[int, str, Iterable[Union[int, str]]]
 
 
 @dataclass(frozen=True)
@@ -46,9 +55,46 @@ class Comparison:
         return vars(self)[key]
 
 
-def compare(target: AnyPath, golden: AnyPath, output: AnyPath | None = None) -> Comparison:
-    """Says where two runs part. The files with every row are kept only if `output` names a folder for them."""
+def compare(
+    target: AnyPath,
+    golden: AnyPath,
+    output: AnyPath | None = None,
+    *,
+    xlsx: bool = False,
+    step: Numbers | None = None,
+    rank: Numbers | None = None,
+    data_mapping: NameMapping | None = None,
+    cell_mapping: NameMapping | None = None,
+    layer_mapping: NameMapping | None = None,
+) -> Comparison:
+    """Says where two runs part. The files with every row are written only if `output` names a folder for them."""
+    if xlsx and output is None:
+        raise ValueError("xlsx=True needs an output folder")
+    flags = ["--no-rows" if output is None else f"--output={os.fspath(output)}", *["--xlsx"] * xlsx]
+    flags += [
+        f"--{name}={_spelled(numbers)}" for name, numbers in [("step", step), ("rank", rank)] if numbers is not None
+    ]
+    mappings = {"data_mapping": data_mapping, "cell_mapping": cell_mapping, "layer_mapping": layer_mapping}
+    return run_comparison(target, golden, flags, mappings)
+
+
+def run_comparison(
+    target: AnyPath, golden: AnyPath, flags: Iterable[str], mappings: Mapping[str, NameMapping | None]
+) -> Comparison:
+    """`mappings` is keyed by flag."""
     with tempfile.TemporaryDirectory() as scratch:
-        answer = run(["compare", "--json", f"--output={output or scratch}", "--", target, golden])
-    culprit = answer["culprit"] and Culprit(**answer["culprit"])
-    return Comparison(**{**answer, "culprit": culprit, "reports": answer["reports"] if output else []})
+        files = [f"--{flag}={_file(given, Path(scratch, flag))}" for flag, given in mappings.items() if given]
+        answer = run(["compare", "--json", *flags, *files, "--", target, golden])
+    return Comparison(**{**answer, "culprit": answer["culprit"] and Culprit(**answer["culprit"])})
+
+
+def _spelled(numbers: Numbers) -> str:
+    return str(numbers) if isinstance(numbers, (int, str)) else ",".join(map(str, numbers))
+
+
+def _file(mapping: NameMapping, spare: Path) -> str:
+    if not isinstance(mapping, Mapping):
+        return os.fspath(mapping)
+    # JSON is YAML too.
+    spare.write_text(json.dumps(dict(mapping), ensure_ascii=False, indent=1), encoding="utf-8")
+    return str(spare)
