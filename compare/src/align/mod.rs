@@ -76,6 +76,9 @@ impl<I: Position> Partners<I> {
     }
 }
 
+/// The target's call, the role, the slot, and which backward pass it is.
+type ValueKey<'a> = (CallIx, Role, Cow<'a, str>, u32);
+
 pub struct Alignment {
     pub calls: Partners<CallIx>,
     pub values: Partners<ValueIx>,
@@ -136,8 +139,7 @@ impl Alignment {
         self.values = values;
     }
 
-    /// A key is the target's call, the role, the slot, and which backward pass it is.
-    fn keyed_values<'a>(&'a self, trace: &'a Trace, side: usize) -> Vec<(ValueIx, (CallIx, Role, Cow<'a, str>, u32))> {
+    fn keyed_values<'a>(&'a self, trace: &'a Trace, side: usize) -> Vec<(ValueIx, ValueKey<'a>)> {
         let mut passes = HashMap::default();
         let keyed = trace.value_indices().filter_map(|index| {
             let value = &trace[index];

@@ -17,7 +17,7 @@ pub use xlsx::MAX_SHEET_ROWS;
 pub fn percent(share: f64) -> String {
     match share * 100.0 {
         0.0 => "0".into(),
-        percent if percent < 0.01 || percent >= 1e5 => format!("{share:.1e}"),
+        percent if !(0.01..1e5).contains(&percent) => format!("{share:.1e}"),
         percent if percent < 1.0 => format!("{percent:.2} %"),
         percent if percent < 10.0 => format!("{percent:.1} %"),
         percent => format!("{percent:.0} %"),
