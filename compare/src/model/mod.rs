@@ -2,6 +2,7 @@
 
 mod flow;
 mod record;
+mod spelling;
 mod stack;
 mod stored;
 
@@ -14,6 +15,7 @@ use tensortap_format::{DType, RecordName, Section};
 
 pub use flow::Flow;
 pub use record::Record;
+use spelling::Spellings;
 pub use stack::{Frame, Stack};
 pub use stored::{Stored, StoredFile};
 
@@ -41,6 +43,7 @@ pub struct Trace {
     pub gaps: Vec<String>,
     /// Whether a file was harmed after it was written.
     pub damaged: bool,
+    pub spellings: Spellings,
 }
 
 /// See [`tensortap_format::entry::Call`].
@@ -114,6 +117,15 @@ impl Trace {
         self.values.push(value);
     }
 
+    /// Notes that a file was harmed after it was written, once for each reason.
+    pub fn add_damage(&mut self, why: impl ToString) {
+        let why = why.to_string();
+        self.damaged = true;
+        if !self.gaps.contains(&why) {
+            self.gaps.push(why);
+        }
+    }
+
     pub fn call_indices(&self) -> impl DoubleEndedIterator<Item = CallIx> + use<> {
         (0..self.calls.len() as u32).map(CallIx)
     }
@@ -145,6 +157,9 @@ impl Trace {
     }
 
     pub fn record_name(&self, call: CallIx, section: Section) -> String {
+        if let Some(name) = self.spellings.record(call, section) {
+            return name.into();
+        }
         let Call { kind, phase, ordinal, ref name, ref class, .. } = self[call];
         RecordName { kind, phase, name, class, ordinal, section }.to_string()
     }
@@ -163,6 +178,9 @@ impl Trace {
     }
 
     pub fn value_name(&self, value: ValueIx) -> String {
+        if let Some(name) = self.spellings.value(value) {
+            return name.into();
+        }
         format!("{}.{}", self.record_name(self[value].call, self[value].role.section()), self.slot_name(value))
     }
 

@@ -60,6 +60,14 @@ impl StoredFile {
 }
 
 impl Stored {
+    /// The same bytes through a mapping of their own, which ends when the result is dropped. A dump with
+    /// one file for each tensor can have more files than a process may keep mapped.
+    pub fn briefly(&self) -> Self {
+        let is_shared = self.file.is_packed || self.digest.is_some();
+        let file = if is_shared { self.file.clone() } else { StoredFile::new(self.file.path.clone(), false) };
+        Self { file, ..self.clone() }
+    }
+
     pub fn open(&self, content: &Content) -> Result<StoredBytes<'_>> {
         let bytes = self.file.bytes()?.get(self.offset as usize..).unwrap_or_default();
         let strides = self.strides.clone().unwrap_or_else(|| TensorView::row_major_strides(&content.shape));

@@ -1,16 +1,23 @@
 //! Finding what a dump argument holds, and reading each part of it into a [`Trace`].
 
+mod checkpoint;
+pub mod files;
 mod leftovers;
+mod msprobe;
 mod native;
+mod ranks;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use tensortap_format::entry::Step;
+use tensortap_format::entry::{Rank, Step};
 use tensortap_format::layout::{RankFolder, parse_step_folder};
 
 use crate::model::Trace;
 use crate::{Error, Result};
+
+/// Far deeper than any model. It bounds the recursion of everything that walks the tree.
+const MAX_DEPTH: usize = 512;
 
 /// How much of a run the user's path named.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,9 +43,37 @@ pub struct Unit {
     pub path: PathBuf,
 }
 
+/// Who wrote a unit.
+enum Format {
+    Native,
+    /// With its dump.json or debug.json.
+    Msprobe(PathBuf),
+    Checkpoint,
+}
+
+impl Format {
+    /// `None` for a folder that holds no unit directly.
+    fn of(path: &Path) -> Option<Self> {
+        if native::is_rank_folder(path) {
+            return Some(Self::Native);
+        }
+        if checkpoint::is_index(path) {
+            return Some(Self::Checkpoint);
+        }
+        msprobe::entry_file(path).map(Self::Msprobe).or_else(|| checkpoint::is_at(path).then_some(Self::Checkpoint))
+    }
+}
+
 impl Unit {
     pub fn read(&self) -> Result<Trace> {
-        native::read(&self.path)
+        let mut trace = match Format::of(&self.path) {
+            Some(Format::Native) | None => return native::read(&self.path),
+            Some(Format::Msprobe(file)) => msprobe::read(&file)?,
+            Some(Format::Checkpoint) => checkpoint::read(&self.path)?,
+        };
+        // Only their folders' names tell these.
+        (trace.header.step, trace.header.rank) = (self.step, self.folder.rank);
+        Ok(trace)
     }
 }
 
@@ -52,35 +87,49 @@ impl Dump {
     pub fn open(path: &Path) -> Result<Self> {
         let (extent, mut units) = find_units(path)?;
         units.sort_by_key(|unit| (unit.step, unit.folder));
-        let notes = leftovers::remove(path, &mut units);
+        let mut notes = leftovers::remove(path, &mut units);
+        notes.extend(ranks::note_on_processes(&units));
         Ok(Self { path: path.into(), extent, units, notes })
     }
 }
 
 fn find_units(path: &Path) -> Result<(Extent, Vec<Unit>)> {
-    if native::is_rank_folder(path) {
-        let header = native::read_header(path)?;
-        return Ok((
-            Extent::Rank,
-            vec![Unit { step: header.step, folder: RankFolder::first(header.rank), path: path.into() }],
-        ));
+    let only = |step, folder| Ok((Extent::Rank, vec![Unit { step, folder, path: path.into() }]));
+    let first_rank = RankFolder::first(Rank(0));
+    let format = Format::of(path);
+    match &format {
+        Some(Format::Native) => {
+            let header = native::read_header(path)?;
+            return only(header.step, RankFolder::first(header.rank));
+        }
+        Some(Format::Msprobe(file)) => {
+            let rank = parsed_ancestor(file, 1, RankFolder::parse).unwrap_or(first_rank);
+            return only(parsed_ancestor(file, 2, parse_step_folder).unwrap_or_default(), rank);
+        }
+        Some(Format::Checkpoint) if path.is_file() => return only(Step(0), first_rank),
+        _ => {}
     }
-    let ranks = subfolders(path, RankFolder::parse)?;
+    let ranks = ranks::folders(path)?;
     if let Some((_, first)) = ranks.first() {
         // A copied step may have been given any name.
-        let named = path.canonicalize().ok().and_then(|path| parse_step_folder(path.file_name()?.to_str()?));
-        let step = named.map_or_else(|| native::read_header(first).map(|header| header.step), Ok)?;
+        let step = match parsed_ancestor(path, 0, parse_step_folder) {
+            Some(step) => step,
+            None if native::is_rank_folder(first) => native::read_header(first)?.step,
+            None => Step(0),
+        };
         return Ok((Extent::Step, ranks.into_iter().map(|(folder, path)| Unit { step, folder, path }).collect()));
     }
     let mut units = Vec::new();
     for (step, path) in subfolders(path, parse_step_folder)? {
-        units.extend(subfolders(&path, RankFolder::parse)?.into_iter().map(|(folder, path)| Unit {
-            step,
-            folder,
-            path,
-        }));
+        units.extend(ranks::folders(&path)?.into_iter().map(|(folder, path)| Unit { step, folder, path }));
     }
-    Ok((Extent::Run, units))
+    // Last, since a run may have any file lying beside its steps.
+    if units.is_empty() && format.is_some() { only(Step(0), first_rank) } else { Ok((Extent::Run, units)) }
+}
+
+/// What the name of the folder `levels` above `path` parses to.
+fn parsed_ancestor<T>(path: &Path, levels: usize, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
+    parse(path.canonicalize().ok()?.ancestors().nth(levels)?.file_name()?.to_str()?)
 }
 
 /// The folders in `path` whose names parse, sorted by what they parse to.

@@ -11,16 +11,22 @@ use tensortap_format::layout::{self, LOG_FILE, SegmentId};
 use tensortap_format::log::{LogError, LogReader};
 use tensortap_format::{Digest, TensorView};
 
+use super::MAX_DEPTH;
 use crate::model::{Call, CallIx, Datum, Frame, Numbers, Stack, Stored, StoredFile, Tensor, Text, Trace, Value};
 use crate::{Error, Result};
 
-/// Far deeper than any model. It bounds the recursion of everything that walks the tree.
-const MAX_DEPTH: usize = 512;
-
 type Log = LogReader<BufReader<Box<dyn Read>>>;
+/// With its length, if it can be known without unpacking.
+type Segment = (Arc<StoredFile>, Option<u64>);
 
 pub fn is_rank_folder(folder: &Path) -> bool {
     existing(&folder.join(LOG_FILE)).is_some()
+}
+
+/// Whether a file has the name of a payload segment, which means nothing without its log.
+pub fn is_segment(name: &str) -> bool {
+    let numbers = name.strip_prefix("tensors-").and_then(|rest| rest.strip_suffix(".safetensors")?.split_once('-'));
+    numbers.is_some_and(|(step, number)| step.parse::<u64>().is_ok() && number.parse::<u32>().is_ok())
 }
 
 pub fn read_header(folder: &Path) -> Result<Header> {
@@ -52,7 +58,7 @@ pub fn read(folder: &Path) -> Result<Trace> {
         Err(LogError::Cut(_)) if !is_packed => {
             trace.gaps.push("the step was never ended: the process was killed, or has not called step() yet".into());
         }
-        Err(cause) => reader.damage(Error::Log { path, cause }),
+        Err(cause) => trace.add_damage(Error::Log { path, cause }),
     }
     Ok(reader.trace)
 }
@@ -86,8 +92,7 @@ struct Reader {
     contents: Vec<Arc<Numbers>>,
     calls: HashMap<CallId, (CallIx, usize)>,
     payloads: HashMap<Digest, Location>,
-    /// With its length, if it can be known without unpacking.
-    segments: HashMap<SegmentId, Option<(Arc<StoredFile>, Option<u64>)>>,
+    segments: HashMap<SegmentId, Option<Segment>>,
 }
 
 impl Reader {
@@ -198,16 +203,8 @@ impl Reader {
                 return Some(Stored { file, offset: location.offset, strides, digest: Some(payload.digest) });
             }
         };
-        self.damage(Error::malformed(&path, problem));
+        self.trace.add_damage(Error::malformed(&path, problem));
         None
-    }
-
-    fn damage(&mut self, error: Error) {
-        let why = error.to_string();
-        self.trace.damaged = true;
-        if !self.trace.gaps.contains(&why) {
-            self.trace.gaps.push(why);
-        }
     }
 }
 
