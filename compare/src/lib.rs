@@ -3,6 +3,7 @@
 mod align;
 pub mod cli;
 mod error;
+mod export;
 mod metrics;
 mod model;
 mod pipeline;

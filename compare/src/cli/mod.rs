@@ -2,6 +2,7 @@
 
 mod compare;
 mod dump;
+mod export;
 mod serve;
 mod show;
 
@@ -31,6 +32,7 @@ enum Command {
     Dump(dump::Flags),
     Compare(compare::Flags),
     Show(show::Flags),
+    Export(export::Flags),
     #[command(hide = true)]
     Serve(serve::Flags),
 }
@@ -54,6 +56,7 @@ pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
         Command::Dump(flags) => dump::run(flags),
         Command::Compare(flags) => compare::run(flags, &mut out),
         Command::Show(flags) => show::run(flags, &mut out),
+        Command::Export(flags) => export::run(flags, &mut out),
         Command::Serve(flags) => serve::run(flags, &mut out),
     };
     let status = result.and_then(|status| Ok(out.flush().map(|()| status)?)).unwrap_or_else(|error: Error| {

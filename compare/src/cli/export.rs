@@ -1,0 +1,63 @@
+use std::io::Write;
+use std::path::PathBuf;
+
+use tensortap_format::layout::step_folder;
+
+use super::{Status, write_json};
+use crate::export::{self, Folder, Format};
+use crate::read::{Dump, Unit};
+use crate::report::terminal::write_list;
+use crate::{Error, Result};
+
+/// Write a dump's data for other tools
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  tensortap export dump/step0 -o tensors --format npy\n  tensortap export dump -o for_msprobe --format msprobe"
+)]
+pub struct Flags {
+    /// A whole run, a step, a rank or a file of tensors
+    dump: PathBuf,
+    /// The folder in which a folder for each step and rank is made
+    #[arg(short, long, value_name = "DIR")]
+    output: PathBuf,
+    #[arg(long, value_enum, default_value = "safetensors")]
+    format: Format,
+    /// Print what was written as one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
+    let dump = Dump::open(&flags.dump)?;
+    let place = |unit: &Unit| flags.output.join(step_folder(unit.step)).join(unit.folder.to_string());
+    if let Some(taken) = dump.units.iter().map(place).find(|path| path.symlink_metadata().is_ok()) {
+        return Err(Error::Usage(format!("{} exists already. Remove it, or choose another -o", taken.display())));
+    }
+    let (mut tensors, mut records, mut gaps, mut damaged) = (0, 0, Vec::new(), false);
+    for unit in &dump.units {
+        let trace = unit.read()?;
+        tensors += export::write(&trace, flags.format, &mut Folder::new(place(unit)))?;
+        records += trace.records().len();
+        gaps.extend(trace.gaps.iter().map(|gap| format!("{unit}: {gap}")));
+        damaged |= trace.damaged;
+    }
+    let has_data = tensors > 0 || (flags.format == Format::Msprobe && records > 0);
+    if flags.json {
+        let output = flags.output.to_string_lossy();
+        let answer = serde_json::json!({ "output": output, "records": records, "tensors": tensors, "gaps": gaps });
+        write_json(out, &answer)?;
+    } else {
+        match (has_data, records) {
+            (true, _) => writeln!(out, "wrote {tensors} tensors of {records} records to {}", flags.output.display())?,
+            (false, 0) => writeln!(out, "{} holds no record", flags.dump.display())?,
+            (false, _) => writeln!(out, "the dump has statistics only. For tensors, record with task 'tensor'")?,
+        }
+        write_list(out, "The dump is incomplete", &gaps)?;
+        write_list(out, "Notes", &dump.notes)?;
+    }
+    Ok(match () {
+        () if damaged => Status::Error,
+        () if !has_data => Status::Undetermined,
+        () => Status::NothingFound,
+    })
+}
