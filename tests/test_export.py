@@ -43,7 +43,7 @@ def test_every_tensor_arrives_under_its_name(cli, kind):
 @pytest.mark.parametrize("kind", FORMATS)
 def test_dtypes_and_views(cli, kind):
     base = torch.arange(15.0).reshape(3, 5)
-    names = "bool uint16 int64 float8_e5m2 bfloat16 float16 complex64 complex128".split()
+    names = ["bool", "uint16", "int64", "float8_e5m2", "bfloat16", "float16", "complex64", "complex128"]
     tensors = {name: base.to(getattr(torch, name)).t() for name in names} | {"scalar": base[1, 1], "empty": base[:0]}
     torch.save(tensors, "in.pt")
     export(cli, "in.pt", kind)

@@ -24,7 +24,21 @@ def same_bits(a, b):
 
 
 @pytest.mark.parametrize(
-    "dtype", "bool uint8 int8 int16 uint16 int32 int64 float8_e4m3fn float16 bfloat16 float64 complex64".split()
+    "dtype",
+    [
+        "bool",
+        "uint8",
+        "int8",
+        "int16",
+        "uint16",
+        "int32",
+        "int64",
+        "float8_e4m3fn",
+        "float16",
+        "bfloat16",
+        "float64",
+        "complex64",
+    ],
 )
 def test_pt_of_each_dtype(dtype):
     tensor = torch.arange(6).reshape(2, 3).to(getattr(torch, dtype))
@@ -126,7 +140,7 @@ def test_file_cut_short(cli, name):
     torch.save(tensor, "x.pt")
     np.save("x.npy", tensor.numpy())
     save_file({"x": tensor}, "x.safetensors")
-    os.truncate(name, os.path.getsize(name) - 30)
+    os.truncate(name, Path(name).stat().st_size - 30)
     assert f"{name}: it is cut short" in cli("show", name, status=2).stderr
 
 
