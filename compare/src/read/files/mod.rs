@@ -5,6 +5,7 @@ mod pickle;
 pub mod safetensors;
 pub mod torch;
 
+use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
@@ -28,7 +29,7 @@ pub struct TensorFile {
     /// A file that is just one tensor gives it the empty name.
     pub items: Vec<(String, Item)>,
     /// The classes of pickled objects, which only Python could rebuild.
-    pub unopened: Vec<String>,
+    pub unopened: BTreeSet<String>,
 }
 
 pub enum Item {
@@ -49,7 +50,7 @@ impl TensorFile {
     /// The format is told by the content, since `.bin`, `.pth` and `.ckpt` all name torch's.
     pub fn open(path: &Path) -> Result<Self> {
         let file = StoredFile::new(path.into(), false);
-        let mut unopened = Vec::new();
+        let mut unopened = BTreeSet::new();
         let items = parse(file.bytes()?, &mut unopened).map_err(|problem| Error::malformed(path, problem))?;
         Ok(Self { file, items, unopened })
     }
@@ -84,7 +85,7 @@ impl Layout {
     }
 }
 
-fn parse(bytes: &[u8], unopened: &mut Vec<String>) -> Parsed<Vec<(String, Item)>> {
+fn parse(bytes: &[u8], unopened: &mut BTreeSet<String>) -> Parsed<Vec<(String, Item)>> {
     match bytes {
         [] => Err("it is empty".into()),
         [b'P', b'K', 3, 4, ..] => torch::parse(bytes, unopened),
@@ -115,7 +116,7 @@ mod tests {
     use super::*;
 
     fn problem(bytes: &[u8]) -> String {
-        parse(bytes, &mut Vec::new()).err().expect("it is refused")
+        parse(bytes, &mut BTreeSet::new()).err().expect("it is refused")
     }
 
     #[test]

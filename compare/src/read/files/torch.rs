@@ -1,5 +1,6 @@
 //! What `torch.save` writes: a zip archive with one pickle, and one uncompressed member for each storage.
 
+use std::collections::BTreeSet;
 use std::io::Cursor;
 use std::ops::Range;
 
@@ -36,7 +37,7 @@ pub fn dtype_named(name: &str) -> Option<DType> {
     DType::ALL.into_iter().find(|dtype| dtype.name().eq_ignore_ascii_case(name))
 }
 
-pub(super) fn parse(bytes: &[u8], unopened: &mut Vec<String>) -> Parsed<Vec<(String, Item)>> {
+pub(super) fn parse(bytes: &[u8], unopened: &mut BTreeSet<String>) -> Parsed<Vec<(String, Item)>> {
     let mut archive = Archive::open(bytes)?;
     if archive.member("byteorder").is_ok_and(|range| &bytes[range] != b"little") {
         return Err("it was written on a big-endian machine".into());
@@ -83,7 +84,7 @@ struct Walk<'a> {
     archive: Archive<'a>,
     pickle: &'a Pickle<'a>,
     items: Vec<(String, Item)>,
-    unopened: &'a mut Vec<String>,
+    unopened: &'a mut BTreeSet<String>,
     budget: usize,
 }
 
@@ -147,10 +148,7 @@ impl Walk<'_> {
             }
             ((module, class), _) => {
                 self.budget = self.budget.saturating_sub(module.len() + class.len());
-                let class = format!("{module}.{class}");
-                if !self.unopened.contains(&class) {
-                    self.unopened.push(class);
-                }
+                self.unopened.insert(format!("{module}.{class}"));
                 // Its attributes may hold tensors, as a whole pickled model's do.
                 return state.map_or(Ok(()), |state| self.visit(state, name, depth + 1));
             }
@@ -244,13 +242,13 @@ mod tests {
     }
 
     fn problem(file: &[u8]) -> String {
-        parse(file, &mut Vec::new()).err().expect("it is refused")
+        parse(file, &mut BTreeSet::new()).err().expect("it is refused")
     }
 
     #[test]
     fn archive_cut_short() {
         let whole = tensor(b'0', b"K\x00", b"K\x01");
-        assert!(matches!(&parse(&whole, &mut Vec::new()).unwrap()[..], [(_, Item::Tensor(_))]));
+        assert!(matches!(&parse(&whole, &mut BTreeSet::new()).unwrap()[..], [(_, Item::Tensor(_))]));
         assert!(problem(&whole[..whole.len() / 2]).contains("cut short"));
     }
 

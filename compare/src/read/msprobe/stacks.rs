@@ -40,9 +40,10 @@ pub fn is_within_optimizer(stack: &Stack) -> bool {
     stack.frames().next().is_some_and(|frame| frame.file.contains("/torch/optim/"))
 }
 
-/// Stacks that share their outer frames. Each is numbered by its place in `callees`, from 1.
+/// Stacks that share their outer frames.
 #[derive(Default)]
 struct Tree {
+    /// For each stack by number, from the text of one frame more to the longer stack. 0 is the empty stack.
     callees: Vec<HashMap<Box<str>, (usize, Stack)>>,
 }
 
