@@ -81,9 +81,7 @@ impl Weights {
     }
 
     pub fn is_beyond_rounding(measured: &Measured, value: ValueIx) -> bool {
-        measured
-            .difference(value)
-            .is_some_and(|difference| difference.relative() > rounding(measured, value))
+        measured.difference(value).is_some_and(|difference| difference.relative() > rounding(measured, value))
     }
 
     pub fn are_related(&self) -> bool {
