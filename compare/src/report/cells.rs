@@ -40,24 +40,20 @@ pub fn non_finite(number: f64) -> Option<&'static str> {
     }
 }
 
-fn has_no_type(datum: &Datum) -> bool {
-    matches!(datum, Datum::Unreadable(_)) || matches!(datum, Datum::Text(text) if &**text == "None")
-}
-
 pub fn dtype(value: &Value) -> Cell<'_> {
     match &value.datum {
-        datum if has_no_type(datum) => ABSENT,
         Datum::Tensor(tensor) => Cell::Text(["torch.", tensor.numbers.content.dtype.name()].concat().into()),
         Datum::Bool(_) => Cell::Word("<class 'bool'>"),
         Datum::Int(_) => Cell::Word("<class 'int'>"),
         Datum::Float(_) => Cell::Word("<class 'float'>"),
-        _ => Cell::Word("<class 'str'>"),
+        Datum::Text(_) => Cell::Word("<class 'str'>"),
+        Datum::Unreadable(_) => ABSENT,
     }
 }
 
 pub fn shape(value: &Value) -> Cell<'_> {
     let Some(content) = value.content() else {
-        return if has_no_type(&value.datum) { ABSENT } else { Cell::Word("[]") };
+        return if matches!(value.datum, Datum::Unreadable(_)) { ABSENT } else { Cell::Word("[]") };
     };
     let mut text = String::with_capacity(32);
     _ = write!(text, "{:?}", &content.shape[..]);
