@@ -151,8 +151,11 @@ def test_the_ray_example_gathers_each_nodes_ranks(ask, python):
     Path("empty").mkdir()
     program = """
         import os, subprocess, sys
+        from ray._private.node import Node
         from ray.cluster_utils import Cluster
 
+        # The test needs no API server, which is the part that looks for a cloud.
+        Node.start_api_server = lambda *_, **__: None
         cluster, home = Cluster(), os.getcwd()
         try:
             # A node's working folder stands for its own disk.

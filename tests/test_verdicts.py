@@ -177,6 +177,48 @@ def test_a_wrong_activation_ranks_above_quantised_layers():
     assert answer.culprit.module == answer.ranking[0]["module"] == "blocks.2.act"
 
 
+def test_a_noise_run_replaces_the_model_of_rounding():
+    def noisy(seed, size=0.02):
+        model, generator = decoder(), torch.Generator().manual_seed(seed)
+        for block in model.blocks:
+            block.up.register_forward_hook(lambda _, __, y: y * (1 + size * torch.randn(y.shape, generator=generator)))
+        return model
+
+    def with_noise():
+        return tensortap.compare("target", "golden", noise="good")
+
+    record(noisy(1), "good", tokens())
+    assert versus(noisy(2)).culprit.module == "blocks.0.up" and with_noise().verdict == "within_noise"
+    model = noisy(2)
+    model.blocks[2].act.forward = F.silu
+    versus(model)
+    assert with_noise().culprit.module == "blocks.2.act"
+
+    record(decoder(BF16), "good", tokens())
+    model = decoder(BF16)
+    model.blocks[0].norm.register_forward_hook(lambda _, __, y: y + 0.016 * torch.randn_like(y))
+    assert versus(model).verdict == "within_noise" and with_noise().culprit.module == "blocks.0.norm"
+
+
+@pytest.mark.parametrize("side", ["target", "both"])
+def test_with_only_msprobes_statistics_the_answer_says_that_it_is_weaker(cli, side):
+    def answer(model):
+        for path, made in (("target", model), ("golden", decoder())):
+            train(made, f"own-{path}", steps=1)
+            shutil.rmtree(path, ignore_errors=True)
+            if side in (path, "both"):
+                cli("export", f"own-{path}", "-o", path, "--format", "msprobe", status=0)
+            else:
+                shutil.copytree(f"own-{path}", path)
+        return compare()
+
+    clean = answer(decoder(BF16))
+    assert clean.verdict == "within_noise" and clean.evidence == "statistics" and "weaker" in str(clean.notes)
+    model = decoder(BF16)
+    model.blocks[1].up.register_forward_hook(lambda _, __, y: y * 1.2)
+    assert answer(model).culprit.module == "blocks.1.up"
+
+
 def test_a_router_flip_is_reported_as_one():
     def make(dtype):
         torch.manual_seed(0)

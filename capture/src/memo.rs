@@ -21,10 +21,12 @@ const MIN_BYTES: usize = 4 << 10;
 /// For each of the two generations; about 4 MiB in all.
 const MAX_ENTRIES: usize = 4096;
 
+/// From a hash of a tensor's place and layout, to the hash of its memory and its content.
+type Generation = HashMap<u64, (u64, Arc<Content>)>;
+
 #[derive(Default)]
 pub struct Memo {
-    /// From a hash of a tensor's place and layout, to the hash of its memory and its content.
-    generations: Mutex<[HashMap<u64, (u64, Arc<Content>)>; 2]>,
+    generations: Mutex<[Generation; 2]>,
     hasher: foldhash::quality::RandomState,
 }
 
@@ -56,7 +58,7 @@ impl Memo {
         generations[0].get(&key).cloned()
     }
 
-    fn insert(generations: &mut [HashMap<u64, (u64, Arc<Content>)>; 2], key: u64, entry: (u64, Arc<Content>)) {
+    fn insert(generations: &mut [Generation; 2], key: u64, entry: (u64, Arc<Content>)) {
         if generations[0].len() == MAX_ENTRIES {
             generations.swap(0, 1);
             generations[0].clear();

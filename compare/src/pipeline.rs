@@ -20,9 +20,13 @@ use crate::verdict::{History, Part, judge};
 const MAX_BATCH: usize = 8;
 
 type UnitPair<'a> = [Option<&'a Unit>; 2];
+/// The noise run's unit for each of the golden run's.
+type Noise<'a> = BTreeMap<(Step, RankFolder), &'a Unit>;
 
 pub struct Comparison<'a> {
     pub dumps: [&'a Dump; 2],
+    /// A run that is known to be good, whose distance from the golden run replaces the model of rounding.
+    pub noise: Option<&'a Dump>,
     pub mappings: &'a Mappings,
     pub selection: &'a Selection,
     /// Whether to judge a rank's earlier steps too, unreported. A step is judged by what those left behind,
@@ -31,10 +35,11 @@ pub struct Comparison<'a> {
     pub sheets: &'a Sheets,
 }
 
-impl Comparison<'_> {
+impl<'a> Comparison<'a> {
     pub fn run(&self) -> Result<Share> {
         let pairs = pair_units(self.dumps);
         let mut whole = Share::new(pairs.iter().map(unit_of), &self.mappings.labels);
+        whole.had_noise_run = self.noise.is_some();
         for (dump, side) in self.dumps.into_iter().zip(SIDE_NAMES) {
             dump.notes.iter().for_each(|note| whole.part.add_note(note));
             if dump.units.is_empty() {
@@ -42,11 +47,14 @@ impl Comparison<'_> {
                 whole.part.add_missing(&problem, String::new());
             }
         }
+        let by_golden = |[good, golden]: UnitPair<'a>| Some(((golden?.step, golden?.folder), good?));
+        let noise =
+            self.noise.map(|noise| pair_units([noise, self.dumps[GOLDEN]]).into_iter().filter_map(by_golden).collect());
         let ranks = self.steps_by_rank(pairs);
         let progress = ProgressBar::new(ranks.iter().map(|steps| steps.len() as u64).sum());
         let width = rayon::current_num_threads().min(MAX_BATCH);
         for batch in ranks.chunks(width) {
-            let compare = |steps: &Vec<_>| self.compare_rank(steps, width / batch.len(), &progress);
+            let compare = |steps: &Vec<_>| self.compare_rank(steps, noise.as_ref(), width / batch.len(), &progress);
             // Collected first, so that the error that is reported does not depend on timing.
             for share in batch.par_iter().map(compare).collect::<Vec<_>>() {
                 whole.add(share?);
@@ -57,7 +65,7 @@ impl Comparison<'_> {
     }
 
     /// For each rank, the steps that have to be read, in order.
-    fn steps_by_rank<'a>(&self, pairs: Vec<UnitPair<'a>>) -> Vec<Vec<UnitPair<'a>>> {
+    fn steps_by_rank(&self, pairs: Vec<UnitPair<'a>>) -> Vec<Vec<UnitPair<'a>>> {
         let mut ranks = BTreeMap::<RankFolder, Vec<_>>::new();
         // From the last step back, since a step is replayed only for the sake of a later one.
         for pair in pairs.into_iter().rev() {
@@ -70,11 +78,17 @@ impl Comparison<'_> {
     }
 
     /// Steps are judged one after the other, but `ahead` of them are read and measured at once.
-    fn compare_rank(&self, steps: &[UnitPair], ahead: usize, progress: &ProgressBar) -> Result<Share> {
+    fn compare_rank(
+        &self,
+        steps: &[UnitPair],
+        noise: Option<&Noise>,
+        ahead: usize,
+        progress: &ProgressBar,
+    ) -> Result<Share> {
         let (mut share, mut history) = (Share::default(), History::default());
         let mut sheet = self.sheets.of_rank(unit_of(&steps[0]).folder);
         for batch in steps.chunks(ahead) {
-            let loaded: Vec<_> = batch.par_iter().map(|&pair| self.load(pair)).collect();
+            let loaded: Vec<_> = batch.par_iter().map(|&pair| self.load(pair, noise)).collect();
             for (pair, measured) in batch.iter().zip(loaded) {
                 let (unit, measured) = (unit_of(pair), measured?);
                 let judgement = judge(&measured, &mut history);
@@ -94,10 +108,12 @@ impl Comparison<'_> {
         Ok(share)
     }
 
-    fn load(&self, pair: UnitPair) -> Result<Measured> {
+    fn load(&self, pair: UnitPair, noise: Option<&Noise>) -> Result<Measured> {
         let read = |unit: Option<&Unit>| unit.map_or_else(|| Ok(Trace::default()), Unit::read);
         let (target, golden) = rayon::join(|| read(pair[TARGET]), || read(pair[GOLDEN]));
-        Ok(Measured::of([target?, golden?], self.mappings))
+        let Some(noise) = noise else { return Ok(Measured::of([target?, golden?], self.mappings)) };
+        let good = pair[GOLDEN].and_then(|golden| noise.get(&(golden.step, golden.folder))).copied();
+        Ok(Measured::with_noise([target?, golden?], read(good)?, self.mappings))
     }
 }
 

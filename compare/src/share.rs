@@ -64,6 +64,7 @@ pub struct Share {
     /// The only sign of ranks that are on another node's disk. 0 if unknown.
     world_size: u32,
     mapping_labels: Vec<String>,
+    pub had_noise_run: bool,
     /// An entry may match in one step or rank alone, so only the whole can say that it matches nothing.
     matched_entries: BTreeSet<usize>,
 }
@@ -118,6 +119,9 @@ impl Share {
         let mut holders = BTreeMap::new();
         let first = shares.first().map(|(path, share)| (*path, share.mapping_labels.clone()));
         let (first, mapping_labels) = first.ok_or_else(|| Error::Usage("give the shares to merge".into()))?;
+        if shares.iter().any(|(_, share)| share.had_noise_run != shares[0].1.had_noise_run) {
+            return Err(Error::Usage("some of the shares were made with --noise and some without".into()));
+        }
         for (path, share) in shares {
             if share.mapping_labels != mapping_labels {
                 return Err(Error::malformed(

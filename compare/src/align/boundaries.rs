@@ -55,21 +55,23 @@ fn pair_from(outermost: [Vec<CallIx>; 2], traces: [&Trace; 2], renames: &Renames
                     pending.push([traces[0][target].children.clone(), traces[1][golden].children.clone()]);
                 });
             }
-            let mut opened = false;
-            level = [0, 1].map(|side| {
-                let unpaired =
-                    level[side].iter().filter(|&&call| partners.of(side, call).is_none() && counts(traces[side], call));
-                let in_its_place = |call: &CallIx| {
-                    let children = &traces[side][*call].children;
-                    let opens = children.iter().any(|&child| counts(traces[side], child));
-                    opened |= opens;
-                    if opens { children.clone() } else { vec![*call] }
-                };
-                unpaired.flat_map(in_its_place).collect()
-            });
-            if !opened {
-                break;
+            for (side, calls) in level.iter_mut().enumerate() {
+                calls.retain(|&call| partners.of(side, call).is_none() && counts(traces[side], call));
             }
+            let depth = |side: usize, call: CallIx| {
+                let trace = traces[side];
+                let opens = trace[call].children.iter().any(|&child| counts(trace, child));
+                opens.then(|| super::path::unwrapped(&trace[call].name).split_terminator('.').count())
+            };
+            // Outermost first: where only one side has the root, its children are the other side's partners.
+            let depths = (0..2).flat_map(|side| level[side].iter().filter_map(move |&call| depth(side, call)));
+            let Some(outermost) = depths.min() else { break };
+            level = [0, 1].map(|side| {
+                let in_its_place = |&call: &CallIx| {
+                    if depth(side, call) == Some(outermost) { traces[side][call].children.clone() } else { vec![call] }
+                };
+                level[side].iter().flat_map(in_its_place).collect()
+            });
         }
     }
 }

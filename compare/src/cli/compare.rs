@@ -32,6 +32,9 @@ pub struct Flags {
     /// Print the answer as one JSON object
     #[arg(long)]
     json: bool,
+    /// A run known to be good at the target's precision. Its distance from the golden run replaces the model of rounding
+    #[arg(long, value_name = "RUN", conflicts_with = "merge")]
+    noise: Option<PathBuf>,
     /// Write the rows as XLSX and not as CSV
     #[arg(long)]
     xlsx: bool,
@@ -114,7 +117,9 @@ fn compare(flags: &Flags, selection: &Selection) -> Result<Share> {
     let format = if flags.xlsx { Format::Xlsx { rows_per_sheet: flags.sheet_rows } } else { Format::Csv };
     let sheets = Sheets::new(&flags.output, (!flags.no_rows).then_some(format), flags.logs_tensors)?;
     let replays_earlier_steps = flags.save_share.is_some();
-    Comparison { dumps, mappings: &mappings, selection, replays_earlier_steps, sheets: &sheets }.run()
+    let noise = flags.noise.as_deref().map(Dump::open).transpose()?;
+    Comparison { dumps, noise: noise.as_ref(), mappings: &mappings, selection, replays_earlier_steps, sheets: &sheets }
+        .run()
 }
 
 fn numbers(flag: &str, items: &[String]) -> Result<NumberSet> {

@@ -34,7 +34,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Dump(dump::Flags),
-    Compare(compare::Flags),
+    Compare(Box<compare::Flags>),
     Show(show::Flags),
     Export(export::Flags),
     #[command(hide = true)]
@@ -68,7 +68,7 @@ pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
     let mut out = BufWriter::new(QuietPipe(io::stdout().lock()));
     let result = match Cli::parse_from(arguments).command {
         Command::Dump(flags) => dump::run(flags),
-        Command::Compare(flags) => compare::run(flags, &mut out),
+        Command::Compare(flags) => compare::run(*flags, &mut out),
         Command::Show(flags) => show::run(flags, &mut out),
         Command::Export(flags) => export::run(flags, &mut out),
         Command::Serve(flags) => serve::run(flags, &mut out),

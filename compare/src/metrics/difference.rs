@@ -26,7 +26,7 @@ pub enum Relation {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Evidence {
-    /// Max, min, mean and norm only. The distance is a lower bound.
+    /// Max, min, mean and norm only. The distance is a rough guess.
     Statistics,
     Sketches,
     Elements,
@@ -97,6 +97,7 @@ impl Difference {
         let (Some(target), Some(golden), true) = (&sides[0].stored, &sides[1].stored, estimate.was_compared()) else {
             return Ok(estimate);
         };
+        let (target, golden) = (target.briefly(), golden.briefly());
         let (target, golden) = (target.open(contents[0])?, golden.open(contents[1])?);
         target.verify()?;
         golden.verify()?;
@@ -129,16 +130,23 @@ impl Difference {
         let has_sketches = summaries.iter().all(|summary| summary.sketch.is_some());
         let mut difference = Self {
             evidence: if has_sketches { Evidence::Sketches } else { Evidence::Statistics },
-            norms: [summaries[0].norm / scale, summaries[1].norm],
+            norms: [size(summaries[0]) / scale, size(summaries[1])],
             ..Self::of_kind(Relation::Measured)
         };
         let same_bits = same_bits(contents).filter(|_| scale == 1.0);
         if same_bits == Some(true) {
             return Self { relation: Relation::Identical, ..difference };
         }
-        let counts = |summary: &Summary| [summary.nan, summary.pos_inf, summary.neg_inf];
+        // Other tools say only whether there are any.
+        let most = if has_sketches { u64::MAX } else { 1 };
+        let counts = |summary: &Summary| [summary.nan, summary.pos_inf, summary.neg_inf].map(|count| count.min(most));
+        if same_bits == Some(false) && summaries.iter().any(|summary| summary.max.is_nan() && summary.non_finite() == 0)
+        {
+            return Self { relation: Relation::Unequal, ..difference };
+        }
         let fills = mask::limits(contents).map(|limits| (limits, limits.map(mask::finite_fill)));
         match fills {
+            Some(_) if !has_sketches => {}
             Some((_, [Some(target_fill), Some(golden_fill)])) if counts(summaries[0]) == counts(summaries[1]) => {
                 difference.norms[0] = summaries[0].norm / (target_fill / golden_fill);
                 difference.distance = sketch_distance(summaries, target_fill / golden_fill).unwrap_or(0.0);
@@ -152,7 +160,9 @@ impl Difference {
             _ if counts(summaries[0]) != counts(summaries[1]) => difference.relation = Relation::NonFinite,
             _ => {
                 let bound = least_distance(contents, scale);
-                difference.distance = sketch_distance(summaries, scale).map_or(bound, |estimate| estimate.max(bound));
+                let estimate = sketch_distance(summaries, scale)
+                    .unwrap_or_else(|| by_extremes(summaries, scale) * difference.norm());
+                difference.distance = estimate.max(bound);
                 if !target.dtype.is_float() && same_bits == Some(false) {
                     difference.distance = difference.distance.max(1.0);
                 }
@@ -162,10 +172,23 @@ impl Difference {
     }
 }
 
+/// The norm, or where a dump has none, what it is at least.
+fn size(summary: &Summary) -> f64 {
+    if summary.norm.is_finite() { summary.norm } else { summary.max.abs().max(summary.min.abs()).max(0.0) }
+}
+
+/// The largest and smallest elements are samples of the error, though only two.
+fn by_extremes([target, golden]: [&Summary; 2], scale: f64) -> f64 {
+    let gap = (target.max / scale - golden.max).abs().max((target.min / scale - golden.min).abs());
+    Some(gap / golden.max.abs().max(golden.min.abs())).filter(|share| share.is_finite()).unwrap_or(0.0)
+}
+
 /// `None` if the two cannot be told by their bits.
 fn same_bits([target, golden]: [&Content; 2]) -> Option<bool> {
     let by_hash = target.summary.hash.zip(golden.summary.hash).map(|(a, b)| a == b);
-    by_hash.filter(|_| target.dtype == golden.dtype)
+    let by_checksum =
+        target.checksum.zip(golden.checksum).filter(|(a, b)| std::mem::discriminant(a) == std::mem::discriminant(b));
+    by_hash.or(by_checksum.map(|(a, b)| a == b)).filter(|_| target.dtype == golden.dtype)
 }
 
 /// Whether one shape only joins or splits the axes of the other. `[2, 8]` against `[8, 2]` does neither.

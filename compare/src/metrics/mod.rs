@@ -27,6 +27,8 @@ pub struct Measured {
     pub loss_scale: f64,
     /// Why some stored tensors could not be used.
     pub damage: Vec<String>,
+    /// For each of the golden run's values, its relative error in a run that is known to be good. May be empty.
+    noise: Vec<Option<f64>>,
 }
 
 impl Measured {
@@ -58,7 +60,27 @@ impl Measured {
         let mut damage: Vec<_> = damage.into_iter().flatten().collect();
         damage.sort();
         damage.dedup();
-        Self { traces, alignment, places, differences, loss_scale, damage }
+        Self { traces, alignment, places, differences, loss_scale, damage, noise: Vec::new() }
+    }
+
+    /// `good` is a run that is known to be right, at the target's precision and with its names.
+    pub fn with_noise([target, golden]: [Trace; 2], good: Trace, mappings: &Mappings) -> Self {
+        let reference = Self::of([good, golden], mappings);
+        let error = |golden| {
+            let difference = reference.difference(reference.alignment.values.of(GOLDEN, golden)?)?;
+            matches!(difference.relation, Relation::Measured | Relation::Identical).then(|| difference.relative())
+        };
+        let noise = reference.traces[GOLDEN].value_indices().map(error).collect();
+        let [_, golden] = reference.traces;
+        Self { noise, ..Self::of([target, golden], mappings) }
+    }
+
+    pub fn lacks_given_noise(&self) -> bool {
+        !self.noise.is_empty() && self.noise.iter().all(Option::is_none)
+    }
+
+    pub fn known_noise(&self, value: ValueIx) -> Option<f64> {
+        *self.noise.get(self.alignment.values.of(TARGET, value)?.0 as usize)?
     }
 
     pub fn target(&self) -> &Trace {

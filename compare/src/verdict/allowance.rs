@@ -17,6 +17,8 @@ const BETWEEN_MODULES_IN_BACKWARD: f64 = 1.8;
 /// How many times the usual error of a logit that of the few which decide a loss may be.
 const LOGIT_SPREAD: f64 = 4.0;
 const MAX_EXPONENT: f64 = 20.0;
+/// Four numbers tell an error far less steadily than a sketch does.
+const STATISTICS_SCATTER: f64 = 4.0;
 const CHANCY_PEAK: f64 = 0.25;
 /// The level is the worst of what came in, and most results lie below it.
 const USUAL_SHARE_OF_LEVEL: f64 = 0.7;
@@ -64,6 +66,7 @@ impl Place<'_> {
     fn modelled(&self) -> f64 {
         let (item, elements) = (&self.target()[self.value], self.content().map_or(1, Content::elements) as f64);
         let scatter = 1.0 + (FEW_ELEMENTS / elements).sqrt().min(1.0) / 2.0 + 1.0 / elements;
+        let scatter = scatter * if self.difference.evidence == Evidence::Statistics { STATISTICS_SCATTER } else { 1.0 };
         let level = self.level.max(self.rounded_rates()).max(self.long_sum()).max(self.drifted_vectors());
         let allowed = (tolerance(level) * scatter * self.cancellation()).max(self.exponential_loss());
         if self.maker.phase != Phase::Backward {

@@ -10,6 +10,7 @@ use super::coverage::Coverage;
 use super::judgement::{Cause, Sensitivity, Standing};
 use super::ranking::{self, Ranked};
 use super::reason;
+use super::suspects::Suspects;
 use crate::align::SIDE_NAMES;
 use crate::metrics::{Evidence, Measured};
 use crate::read::Unit;
@@ -100,8 +101,7 @@ impl Remarks {
 /// What is known from a share of the steps and ranks. Merging shares, in any order, gives the whole.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Part {
-    /// Those of the earliest step that has any, one for each rank.
-    culprits: Vec<Culprit>,
+    suspects: Suspects,
     coverage: Coverage,
     missing: Remarks,
     notes: Remarks,
@@ -140,11 +140,7 @@ impl Part {
         let target = measured.target();
         let tensors = || target.value_indices().filter(|&value| target[value].tensor().is_some());
         Self {
-            culprits: judgement
-                .culprit()
-                .map(|finding| reason::culprit(unit, measured, judgement, &finding))
-                .into_iter()
-                .collect(),
+            suspects: Suspects::of(unit, measured, judgement),
             coverage,
             missing: missing.placed_in(unit),
             notes: notes.placed_in(unit),
@@ -181,10 +177,7 @@ impl Part {
     }
 
     pub fn merge(&mut self, other: Self) {
-        self.culprits.extend(other.culprits);
-        self.culprits.sort_by_key(|culprit| (culprit.step, culprit.rank));
-        let earliest = self.culprits.first().map(|culprit| culprit.step);
-        self.culprits.retain(|culprit| Some(culprit.step) == earliest);
+        self.suspects.merge(other.suspects);
         self.coverage.add(other.coverage);
         self.missing.merge(other.missing);
         self.notes.merge(other.notes);
@@ -201,8 +194,7 @@ impl Part {
         if self.coverage.tensors_compared == 0 && self.missing.0.is_empty() {
             self.add_missing("no tensor was compared: the dumps are empty, or hold only structure", String::new());
         }
-        // A rank that only received an error is not where it was made.
-        let culprit = self.culprits.iter().min_by_key(|culprit| culprit.cause == Cause::Communication).cloned();
+        let culprit = self.suspects.culprit();
         let verdict = match () {
             () if culprit.is_some() => Verdict::Diverged,
             () if !self.missing.0.is_empty() => Verdict::Undetermined,

@@ -6,9 +6,9 @@ use tensortap_format::Section;
 use tensortap_format::entry::{Kind, Role};
 
 use super::answer::Remarks;
-use crate::align::{GOLDEN, SIDE_NAMES, TARGET, has_gradients, unwrapped};
+use crate::align::{GOLDEN, SIDE_NAMES, TARGET, has_gradients};
 use crate::metrics::{Measured, Relation};
-use crate::model::{CallIx, Datum, Trace, ValueIx};
+use crate::model::{CallIx, Datum, ValueIx};
 
 /// Counts of values.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -93,6 +93,9 @@ fn lone_calls(measured: &Measured, side: usize, missing: &mut Remarks, notes: &m
         let is_warm_up = Some(index) < last_paired && paired_names.contains(&call.name) && !has_gradients(trace, index);
         match (call.kind, call.parent) {
             (Kind::Operator, _) => {}
+            (Kind::Optimizer, _) if measured.traces[1 - side].header.writer_version == "msprobe" => {
+                notes.add("optimizer updates were not compared, as msprobe does not record them", String::new);
+            }
             (Kind::Collective, _) => notes.add(&format!("collectives in the {name} only"), example),
             (Kind::Module | Kind::Function, None) if is_warm_up => {
                 notes.add(&format!("warm-up passes in the {name} only"), example)
@@ -112,9 +115,13 @@ fn lone_calls(measured: &Measured, side: usize, missing: &mut Remarks, notes: &m
 fn lone_values(measured: &Measured, side: usize, missing: &mut Remarks) {
     let (trace, other, name) = (&measured.traces[side], &measured.traces[1 - side], SIDE_NAMES[side]);
     let is_lone = |value: &ValueIx| measured.alignment.values.of(side, *value).is_none();
-    let weight_key = |trace: &Trace, value| unwrapped(&trace.weight_name(value)).into_owned();
+    let weight_key = |side: usize, value| measured.alignment.weight_key(side, &measured.traces[side], value);
     let others_weights = |role| -> HashSet<_> {
-        other.value_indices().filter(|&value| other[value].role == role).map(|value| weight_key(other, value)).collect()
+        other
+            .value_indices()
+            .filter(|&value| other[value].role == role)
+            .map(|value| weight_key(1 - side, value))
+            .collect()
     };
     let (mut weights, mut with_gradients) = (None, None);
     let others_roles: HashSet<_> = other.values.iter().map(|value| value.role).collect();
@@ -126,7 +133,7 @@ fn lone_values(measured: &Measured, side: usize, missing: &mut Remarks) {
         let kind = match item.role {
             _ if !call.is_boundary() && call.kind != Kind::Saved => continue,
             Role::ParameterGrad => {
-                let key = weight_key(trace, value);
+                let key = weight_key(side, value);
                 let other_has_weight = weights.get_or_insert_with(|| others_weights(Role::Parameter)).contains(&key);
                 if with_gradients.get_or_insert_with(|| others_weights(Role::ParameterGrad)).contains(&key)
                     || !other_has_weight

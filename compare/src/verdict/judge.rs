@@ -19,6 +19,9 @@ const UNRELATED_INTEGERS: f64 = 0.7;
 /// Round-offs that may have built up in a part of the program that was not recorded.
 const UNRECORDED_ROUNDINGS: f64 = 16.0;
 
+/// Gradients are summed over ranks in buckets, and one of them may have this many times its bucket's error.
+const SHARE_OF_BUCKET: f64 = 4.0;
+
 /// What one rank's step leaves for its next.
 #[derive(Default)]
 pub struct History {
@@ -40,6 +43,7 @@ pub fn judge(measured: &Measured, history: &mut History) -> Judgement {
         has_parted,
         has_boundaries: target.values.iter().any(|value| target[value.call].is_boundary()),
         gradients_underflow: false,
+        received: 0.0,
         last_flip: None,
         judgement: Judgement {
             rulings: Vec::with_capacity(target.values.len()),
@@ -69,6 +73,8 @@ struct Judge<'a> {
     has_parted: bool,
     has_boundaries: bool,
     gradients_underflow: bool,
+    /// The worst relative error that has arrived from other ranks.
+    received: f64,
     /// The latest integers that differed, and the call inside which floats may follow them.
     last_flip: Option<(Finding, Option<CallIx>)>,
     judgement: Judgement,
@@ -225,9 +231,16 @@ impl<'a> Judge<'a> {
         let place = Place { measured, levels, value, difference, maker, level, roundoff, gradients_underflow };
         ruling.allowed = place.allowed();
         if call.kind == Kind::Optimizer {
-            ruling.allowed = ruling.allowed.max(self.updates.allowed_gradient_error(self.measured, value));
+            ruling.allowed = ruling
+                .allowed
+                .max(self.updates.allowed_gradient_error(self.measured, value))
+                .max(SHARE_OF_BUCKET * tolerance(self.received));
         }
 
+        if received {
+            self.received =
+                self.received.max(if difference.relation == Relation::NonFinite { f64::INFINITY } else { error });
+        }
         let is_sink = item.role == Role::ParameterGrad || call.kind == Kind::Optimizer;
         if is_sink {
             self.updates.note_gradient(self.measured, value, ruling.allowed);
@@ -235,7 +248,8 @@ impl<'a> Judge<'a> {
             self.levels.observe(self.target, value, error);
         }
         let unexplained = match difference.relation {
-            Relation::NonFinite => ruling.incoming.is_finite(),
+            Relation::NonFinite => ruling.allowed.is_finite(),
+            Relation::Unequal => !self.has_parted,
             _ => error > ruling.allowed,
         };
         unexplained.then(|| match maker.call {
@@ -264,7 +278,9 @@ impl<'a> Judge<'a> {
         if opens_the_case && Weights::is_beyond_rounding(self.measured, value) {
             return Some(Cause::WeightsThroughout);
         }
-        (difference.relation == Relation::NonFinite || difference.relative() > ruling.allowed).then_some(Cause::Weight)
+        (matches!(difference.relation, Relation::NonFinite | Relation::Unequal)
+            || difference.relative() > ruling.allowed)
+            .then_some(Cause::Weight)
     }
 
     fn judge_integers(
@@ -274,7 +290,7 @@ impl<'a> Judge<'a> {
         maker: Maker,
         ruling: &Ruling,
     ) -> Option<Cause> {
-        if difference.distance == 0.0 {
+        if difference.distance == 0.0 && difference.relation != Relation::Unequal {
             return None;
         }
         if maker.call.is_none()
@@ -358,6 +374,7 @@ impl<'a> Judge<'a> {
                 let evidence = operators::Evidence::of(self.measured, value, incoming.max(roundoff));
                 ruling.allowed = evidence.allowed;
                 let is_unexplained = difference.relative() > ruling.allowed
+                    || (difference.relation == Relation::Unequal && !self.has_parted)
                     || (difference.relation == Relation::NonFinite && evidence.inputs_are_finite);
                 cause = match () {
                     () if !is_unexplained || !evidence.is_reliable => None,

@@ -82,11 +82,12 @@ impl Judgement {
         &self.rulings[value.0 as usize]
     }
 
-    /// The first finding, except that a fault on top of a quantised model's small changes comes before those.
+    /// The first finding that did not arrive from another rank, except that a fault on top of a quantised model's small changes comes before those.
     pub fn culprit(&self) -> Option<Finding> {
         let is_background =
             |finding: &&Finding| finding.cause == Cause::WeightsThroughout && self.weights.are_related();
-        self.findings.iter().find(|finding| !is_background(finding)).or(self.findings.first()).copied()
+        let mut made_here = self.findings.iter().filter(|finding| finding.cause != Cause::Communication);
+        made_here.clone().find(|finding| !is_background(finding)).or(made_here.next()).copied()
     }
 
     pub fn sensitivity(&self, measured: &Measured) -> Option<Sensitivity> {

@@ -15,6 +15,7 @@ mod randomness;
 mod ranking;
 mod reason;
 mod refine;
+mod suspects;
 mod weights;
 
 pub use answer::{Answer, Culprit, Part, Verdict};

@@ -7,7 +7,7 @@ use super::answer::{Culprit, Remarks};
 use super::judgement::{Cause, Finding, Judgement};
 use super::refine;
 use crate::align::{GOLDEN, TARGET};
-use crate::metrics::{Measured, Relation};
+use crate::metrics::{Evidence, Measured, Relation};
 use crate::model::{CallIx, Frame, Trace, ValueIx};
 use crate::read::Unit;
 use crate::report::percent;
@@ -137,6 +137,7 @@ fn how_it_differs(measured: &Measured, value: ValueIx) -> String {
         (Relation::Measured, Some((ours, _))) if ours.dtype.is_float() => {
             format!("is off by {}", percent(difference.relative()))
         }
+        (Relation::Unequal, Some(_)) => "has another checksum, which is all that the dumps tell".into(),
         (Relation::Measured, Some(_)) => "holds other integers".into(),
         _ => format!("is {}, and in the golden run {}", item.datum, golden.datum),
     }
@@ -173,6 +174,15 @@ pub fn remarks(measured: &Measured, judgement: &Judgement, notes: &mut Remarks) 
         notes.add("discrete flips (integer tensors that differ, as near ties in top-k or argmax do)", || {
             target.value_name(flip)
         });
+    }
+    let is_weak =
+        |value| measured.difference(value).is_some_and(|difference| difference.evidence == Evidence::Statistics);
+    if target.value_indices().any(is_weak) {
+        let weakness = "the evidence is weaker, as a dump has only max, min, mean and norm: a swap or a rotation shows only further on, or not at all";
+        notes.add(weakness, String::new);
+    }
+    if measured.lacks_given_noise() {
+        notes.add("the noise run has nothing to go by, so rounding was modelled", String::new);
     }
     if measured.loss_scale != 1.0 {
         notes

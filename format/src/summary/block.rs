@@ -148,7 +148,7 @@ fn moments<F: Float, S: Simd>(simd: S, source: impl Source<Float = F>, runs: usi
                 source.load(simd, run, column + 2 * BUCKETS),
                 source.load(simd, run, column + 3 * BUCKETS),
             ];
-            for half in 0..2 {
+            for half in [0, 1] {
                 let (a, b, c, d) = (rows[0][half], rows[1][half], rows[2][half], rows[3][half]);
                 min = min.min(a.min(b).min(c.min(d)));
                 max = max.max(a.max(b).max(c.max(d)));

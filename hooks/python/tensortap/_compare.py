@@ -60,6 +60,7 @@ def compare(
     golden: AnyPath,
     output: AnyPath | None = None,
     *,
+    noise: AnyPath | None = None,
     xlsx: bool = False,
     step: Numbers | None = None,
     rank: Numbers | None = None,
@@ -74,6 +75,7 @@ def compare(
     flags += [
         f"--{name}={_spelled(numbers)}" for name, numbers in [("step", step), ("rank", rank)] if numbers is not None
     ]
+    flags += [] if noise is None else [f"--noise={os.fspath(noise)}"]
     mappings = {"data_mapping": data_mapping, "cell_mapping": cell_mapping, "layer_mapping": layer_mapping}
     return run_comparison(target, golden, flags, mappings)
 

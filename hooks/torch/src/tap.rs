@@ -42,6 +42,9 @@ const KINKED: [&str; 21] = [
     "Topk",
 ];
 
+/// By the address of a node's class, which is held too.
+type Kinks = HashMap<usize, (Option<String>, Py<PyAny>)>;
+
 #[pyclass(frozen)]
 pub struct Tap {
     pub(crate) session: Session,
@@ -51,8 +54,7 @@ pub struct Tap {
     pub(crate) incomplete: Mutex<Vec<Arc<Share>>>,
     uncommon: Py<PyModule>,
     active: AtomicBool,
-    /// By the address of a node's class, which is held too.
-    kinks: Mutex<HashMap<usize, (Option<String>, Py<PyAny>)>>,
+    kinks: Mutex<Kinks>,
 }
 
 #[pymethods]
