@@ -32,7 +32,7 @@ test-torch: $(OLDER_TORCH:%=test-torch-%)
 
 test-torch-%: $(VENV)/.pip
 	$(PYTHON) -m venv $(VENV)-$*
-	$(BIN)/uv pip install --quiet --native-tls --python $(VENV)-$* torch==$* "transformers<4.54" numpy safetensors pytest pytest-xdist
+	$(BIN)/uv pip install --quiet --python $(VENV)-$* torch==$* "transformers<4.54" numpy safetensors pytest pytest-xdist
 	$(VENV)-$*/bin/pip install --quiet .
 	PATH=$(abspath $(VENV)-$*)/bin:$$PATH pytest -n 2 --dist loadfile tests/pytorch
 
@@ -52,5 +52,5 @@ $(VENV)/.pip:
 	touch $@
 
 $(VENV)/.demo $(VENV)/.test: $(VENV)/.%: $(VENV)/.pip pyproject.toml
-	$(BIN)/uv pip install --quiet --native-tls --python $(VENV) --group $*
+	$(BIN)/uv pip install --quiet --python $(VENV) --group $*
 	touch $@

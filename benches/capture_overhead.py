@@ -24,7 +24,7 @@ from typing import Any, Callable
 
 CASES = [f"{work}/{level}/statistics" for level in ("L0", "mix") for work in ("small", "decode", "large")]
 CASES += ["small/L0/tensor", "small/mix/tensor"]
-SECONDS_PER_CASE = 8
+SECONDS_PER_CASE = 3
 
 
 def _workload(name: str) -> tuple[Any, Callable[[], object]]:

@@ -138,6 +138,41 @@ def test_the_other_gelu_is_found_in_fp32_and_said_to_be_out_of_sight_in_bf16(cli
     assert "could go unseen" in text and compare().sensitivity["forward"] > 1e-3
 
 
+def test_running_statistics_are_judged_though_training_does_not_read_them():
+    def run(path, momentum):
+        train(mlp().insert(1, nn.BatchNorm1d(16, momentum=momentum)), path, batch=features)
+
+    run("golden", 0.1)
+    run("target", 0.9)
+    assert blamed() == ("1", "forward", "weight") and "running_" in compare().culprit.reason
+
+
+def test_integers_that_no_flip_explains():
+    def make(dtype, pick):
+        return Wrapped(decoder(dtype).blocks[0], lambda inner, x: pick(inner(x.to(dtype)), -1))
+
+    for path, model in (("golden", make(torch.float32, torch.argmax)), ("target", make(BF16, torch.argmin))):
+        record(model, path, torch.randn(2, 40, 64), backward=False)
+    assert compare().verdict == "diverged"
+
+
+def test_a_well_fitted_regression_is_no_divergence():
+    wanted = mlp()(features()).detach() + 0.002 * features(1)[:, :4]
+    for path, dtype in (("golden", torch.float32), ("target", BF16)):
+        model = mlp().to(dtype)
+        with tensortap.capture(model, path):
+            F.mse_loss(model(features().to(dtype)).float(), wanted).backward()
+    assert compare().verdict == "within_noise"
+
+
+def test_another_last_operator_outside_the_model_does_not_pass():
+    for path, last in (("golden", F.silu), ("target", F.relu)):
+        model = mlp()
+        with torch.no_grad(), tensortap.capture(model, path, level="mix"):
+            last(model(features()))
+    assert compare().verdict == "undetermined"
+
+
 def test_a_loss_outside_the_model():
     for path, temperature in (("golden", 0.7), ("target", 1.0)):
         model = mlp()
@@ -276,6 +311,30 @@ class TestUpdates:
         train(model := decoder(), "golden", optimizer=torch.optim.SGD(model.parameters(), lr=0.1))
         train(model := decoder(dtype), "target", optimizer=Hasty(model.parameters(), lr=0.1))
         assert blamed() == ("", "optimizer", "update") and compare().culprit.step == 0
+
+    def test_clipping_before_unscaling(self):
+        for path, dtype, scale in (("golden", torch.float32, 1.0), ("target", torch.float16, 1024.0)):
+            model = decoder()
+            optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0.1), torch.amp.GradScaler("cpu", scale)
+            with tensortap.capture(model, path):
+                with torch.autocast("cpu", torch.float16, enabled=dtype == torch.float16):
+                    loss = model(tokens())
+                scaler.scale(loss).backward()
+                nn.utils.clip_grad_norm_(model.parameters(), 10.0)
+                scaler.step(optimizer)
+        assert blamed() == ("", "optimizer", "computation")
+
+    def test_groups_in_another_order_agree_and_a_forgotten_layer_does_not(self):
+        def run(path, *layers):
+            model = mlp()
+            groups = [{"params": model[layer].parameters(), "weight_decay": layer / 10} for layer in layers]
+            train(model, path, 1, torch.optim.AdamW(groups), features)
+
+        run("golden", 0, 2)
+        run("target", 2, 0)
+        assert compare().verdict == "within_noise"
+        run("target", 0)
+        assert compare().verdict in ("undetermined", "diverged")
 
     def test_a_fault_that_begins_in_a_later_step(self):
         train(decoder(), "golden")

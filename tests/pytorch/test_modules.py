@@ -193,6 +193,14 @@ def test_unusual_tensors_never_crash_a_run(level):
     assert "meta" in values["meta"].unreadable and values["fake"].unreadable and "freed" in values["input.1"].unreadable
 
 
+def test_a_lazy_module_and_a_first_call_under_a_function_transform():
+    assert record(nn.Sequential(nn.LazyLinear(4)), "lazy", features()).complete
+    model = mlp()
+    with tensortap.capture(model, "dump"):
+        torch.func.grad(lambda x: model(x).sum())(features())
+    assert tensortap.load("dump").complete
+
+
 def test_nothing_is_read_while_a_device_graph_is_captured(monkeypatch):
     class OnDevice(torch.Tensor):
         is_cpu = False
@@ -201,6 +209,12 @@ def test_nothing_is_read_while_a_device_graph_is_captured(monkeypatch):
     dump = record(mlp(), "dump", features().as_subclass(OnDevice), backward=False)
     assert "graph was being captured" in dump.records[0]["input.0"].unreadable
     assert tensortap.compare("dump", "dump").verdict == "undetermined"
+
+
+def test_the_replay_of_a_device_graph_is_reported(monkeypatch):
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: graph)
+    dump = record(Calls(lambda _, x: torch.cuda.CUDAGraph.replay(x)), "dump", features(), backward=False)
+    assert "replay of a device graph" in dump.unseen[0] and dump.records[0]["output.0"].shape == (6, 8)
 
 
 def test_a_forked_child_records_only_when_it_starts_a_session_of_its_own():

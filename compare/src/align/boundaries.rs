@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use foldhash::HashSet;
-use tensortap_format::entry::{Kind, Phase};
+use tensortap_format::entry::{Kind, Phase, Role};
 
 use super::Partners;
 use super::renames::Renames;
@@ -85,8 +85,14 @@ fn groups<'a>(traces: [&'a Trace; 2], renames: &'a Renames, level: &[Vec<CallIx>
     for side in 0..2 {
         for &index in level[side].iter().filter(|&&call| counts(traces[side], call)) {
             let call = &traces[side][index];
-            // One optimizer class may stand in for another.
-            let name = if call.kind == Kind::Optimizer { "".into() } else { renames.key(side, &call.name) };
+            // An optimizer is known by what it updates, since one class may stand in for another.
+            let updated =
+                traces[side].values_of(index, Role::Output).map(|value| renames.key(side, &traces[side][value].slot));
+            let name = if call.kind == Kind::Optimizer {
+                updated.min().unwrap_or_default()
+            } else {
+                renames.key(side, &call.name)
+            };
             groups.entry((call.kind as u8, u8::from(call.phase == Phase::Backward), name)).or_default()[side]
                 .push(index);
         }

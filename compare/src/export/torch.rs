@@ -18,7 +18,8 @@ const ALIGNMENT: u16 = 64;
 pub fn write(numbers: &Numbers, out: impl Write + Seek) -> Result<()> {
     let content = &numbers.content;
     let is_large = content.elements().saturating_mul(content.dtype.size() as u64) >= u32::MAX.into();
-    let options = SimpleFileOptions::default().with_alignment(ALIGNMENT);
+    let options =
+        SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored).with_alignment(ALIGNMENT);
     let mut zip = ZipWriter::new(out);
     for (name, bytes) in [("data.pkl", &pickle(content)[..]), ("byteorder", b"little"), ("version", b"3\n")] {
         zip.start_file(format!("tensor/{name}"), options).map_err(io::Error::from)?;

@@ -68,7 +68,7 @@ impl Place<'_> {
         let scatter = 1.0 + (FEW_ELEMENTS / elements).sqrt().min(1.0) / 2.0 + 1.0 / elements;
         let scatter = scatter * if self.difference.evidence == Evidence::Statistics { STATISTICS_SCATTER } else { 1.0 };
         let level = self.level.max(self.rounded_rates()).max(self.long_sum()).max(self.drifted_vectors());
-        let allowed = (tolerance(level) * scatter * self.cancellation()).max(self.exponential_loss());
+        let allowed = (tolerance(level) * scatter * self.cancellation()).max(self.sensitive_loss());
         if self.maker.phase != Phase::Backward {
             return allowed * if self.rescales() { RESCALING } else { 1.0 };
         }
@@ -84,10 +84,8 @@ impl Place<'_> {
         if is_exposed { (least + 3.0 * self.peak()).min(1.0) } else { 1.0 }
     }
 
-    /// The largest element over the norm.
     fn peak(&self) -> f64 {
-        self.content()
-            .map_or(1.0, |content| (content.summary.max.max(-content.summary.min) / content.summary.norm).min(1.0))
+        self.content().map_or(1.0, peak_of)
     }
 
     /// A layer whose weights are all vectors normalises. It lifts quiet channels or tokens, and their error with them.
@@ -113,7 +111,7 @@ impl Place<'_> {
 
     /// A small cross-entropy, and its gradient, go as the exponential of the logits. So the logits' absolute
     /// error becomes their relative one.
-    fn exponential_loss(&self) -> f64 {
+    fn sensitive_loss(&self) -> f64 {
         let (target, item) = (self.target(), &self.target()[self.value]);
         let is_scalar = |(_, content): (ValueIx, &Content)| content.elements() == 1 && content.dtype.is_float();
         let logits = match self.maker.call {
@@ -140,10 +138,18 @@ impl Place<'_> {
             Some(&width) if target.header.step.0 > 0 => (width as f64).sqrt().max(LOGIT_SPREAD),
             _ => LOGIT_SPREAD,
         };
-        let decisive = logits.filter_map(|(value, content)| {
-            Some(spread(content) * self.measured.difference(value)?.distance / (content.elements() as f64).sqrt())
+        // A regression's loss and gradient are made of residuals, in which prediction and target cancel.
+        let residual = match self.content() {
+            Some(gradient) if self.maker.phase == Phase::Backward => {
+                self.difference.norm() * (gradient.elements() as f64).sqrt() / 2.0
+            }
+            _ => self.difference.norm().sqrt(),
+        };
+        let allowances = logits.filter_map(|(value, content)| {
+            let per_element = self.measured.difference(value)?.distance / (content.elements() as f64).sqrt();
+            Some((spread(content) * per_element).min(MAX_EXPONENT).exp_m1().max(LOGIT_SPREAD * per_element / residual))
         });
-        decisive.fold(0.0, f64::max).min(MAX_EXPONENT).exp_m1()
+        allowances.fold(0.0, f64::max)
     }
 
     /// Some kernels sum a bias's gradient over all rows in its own dtype.
@@ -191,6 +197,12 @@ impl Place<'_> {
                 let input = largest(Role::Input)
                     .filter(|_| content.shape.len() == 2)
                     .map(|(_, input)| input.summary.norm / rows(input).sqrt());
+                // A norm layer's scale meets each channel's normalised value, and an outlier channel's is large.
+                let outliers = largest(Role::Input).filter(|_| self.rescales()).map(|(_, input)| {
+                    let in_typical_elements = peak_of(input) * (input.elements() as f64).sqrt();
+                    in_typical_elements.min((content.elements() as f64).sqrt()).powf(0.75)
+                });
+                let input = input.or(outliers);
                 return SUM_OVER_TOKENS
                     * (incoming.summary.norm * input.unwrap_or(1.0) / self.difference.norm()).max(1.0);
             }
@@ -247,6 +259,11 @@ impl Place<'_> {
             .map(|(_, input)| input.summary.max);
         rates.map(Difference::relative).fold(0.0, f64::max) * (positions.fold(0.0, f64::max) / 8.0).min(PHASE_GAIN)
     }
+}
+
+/// The largest element over the norm.
+fn peak_of(content: &Content) -> f64 {
+    (content.summary.max.max(-content.summary.min) / content.summary.norm).min(1.0)
 }
 
 /// The operations with a jump in their gradient that the call's own code ran, as capture named them.

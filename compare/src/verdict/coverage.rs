@@ -3,9 +3,10 @@
 use foldhash::HashSet;
 use serde::{Deserialize, Serialize};
 use tensortap_format::Section;
-use tensortap_format::entry::{Kind, Role};
+use tensortap_format::entry::{Kind, Phase, Role};
 
 use super::answer::Remarks;
+use super::refine::COPIES;
 use crate::align::{GOLDEN, SIDE_NAMES, TARGET, has_gradients};
 use crate::metrics::{Measured, Relation};
 use crate::model::{CallIx, Datum, ValueIx};
@@ -66,11 +67,28 @@ impl Coverage {
             lone_calls(measured, side, missing, notes);
             lone_values(measured, side, missing);
         }
+        if let [Some(ours), Some(_)] = [TARGET, GOLDEN].map(|side| last_lone_result(measured, side)) {
+            missing.add("the runs end in different operators, outside any module", || target.value_name(ours));
+        }
         if target.header.task != "structure" && !target.values.is_empty() && coverage.tensors_compared == 0 {
             missing.add("no tensor could be compared", String::new);
         }
         coverage
     }
+}
+
+/// A tensor that was computed outside every module after the last one that has a partner. Nothing covers it.
+fn last_lone_result(measured: &Measured, side: usize) -> Option<ValueIx> {
+    let trace = &measured.traces[side];
+    let results =
+        trace.value_indices().rev().filter(|&value| trace[value].role.is_result() && trace[value].tensor().is_some());
+    results.take_while(|&value| measured.alignment.values.of(side, value).is_none()).find(|&value| {
+        let call = &trace[trace[value].call];
+        call.kind == Kind::Operator
+            && call.parent.is_none()
+            && call.phase == Phase::Forward
+            && !COPIES.contains(&&*call.name)
+    })
 }
 
 /// An inner call on one side only is covered by the results of the call around it. An outermost one is not.
@@ -131,6 +149,7 @@ fn lone_values(measured: &Measured, side: usize, missing: &mut Remarks) {
             continue;
         };
         let kind = match item.role {
+            Role::Output if call.kind == Kind::Optimizer => "updates of weights",
             _ if !call.is_boundary() && call.kind != Kind::Saved => continue,
             Role::ParameterGrad => {
                 let key = weight_key(side, value);

@@ -12,15 +12,20 @@ use super::weights::{Distances, Weights};
 use super::{operators, randomness};
 use crate::align::TARGET;
 use crate::metrics::{Difference, Measured, Relation};
-use crate::model::{CallIx, Datum, Trace, ValueIx};
+use crate::model::{CallIx, Datum, Flow, Trace, ValueIx};
 
 /// Integers with this relative error have nothing to do with each other.
-const UNRELATED_INTEGERS: f64 = 0.7;
+const UNRELATED_INTEGERS: f64 = 0.6;
+/// Among fewer, one flip can make that error.
+const FEW_INTEGERS: u64 = 16;
 /// Round-offs that may have built up in a part of the program that was not recorded.
 const UNRECORDED_ROUNDINGS: f64 = 16.0;
 
 /// Gradients are summed over ranks in buckets, and one of them may have this many times its bucket's error.
 const SHARE_OF_BUCKET: f64 = 4.0;
+
+/// A buffer that differs by less shows in the outputs if it matters.
+const LEAST_BUFFER_ERROR: f64 = 0.05;
 
 /// What one rank's step leaves for its next.
 #[derive(Default)]
@@ -33,6 +38,7 @@ pub struct History {
 pub fn judge(measured: &Measured, history: &mut History) -> Judgement {
     let History { after_update, gradient_errors, has_parted } = std::mem::take(history);
     let target = measured.target();
+    let shows = |role| target.values.iter().any(|value| value.role == role && target[value.call].is_boundary());
     let mut judge = Judge {
         measured,
         target,
@@ -42,6 +48,8 @@ pub fn judge(measured: &Measured, history: &mut History) -> Judgement {
         updates: Updates::new(gradient_errors),
         has_parted,
         has_boundaries: target.values.iter().any(|value| target[value.call].is_boundary()),
+        is_partly_blind: !shows(Role::Output)
+            && (shows(Role::Input) || shows(Role::GradOutput) || shows(Role::GradInput)),
         gradients_underflow: false,
         received: 0.0,
         last_flip: None,
@@ -72,6 +80,8 @@ struct Judge<'a> {
     updates: Updates,
     has_parted: bool,
     has_boundaries: bool,
+    /// Whether `data_mode` left out what modules made in forward.
+    is_partly_blind: bool,
     gradients_underflow: bool,
     /// The worst relative error that has arrived from other ranks.
     received: f64,
@@ -109,7 +119,7 @@ impl<'a> Judge<'a> {
                 let mut ruling = Ruling { standing: Standing::NotCompared, roundoff, incoming, allowed: 0.0 };
                 let cause = match item.role {
                     Role::Parameter => self.judge_weight(value, difference, &mut ruling),
-                    Role::Buffer => None,
+                    Role::Buffer => self.judge_buffer(value, difference, &mut ruling),
                     _ if is_float || (matches!(item.datum, Datum::Float(_)) && item.role.is_result()) => {
                         self.judge_floats(value, difference, maker, &mut ruling)
                     }
@@ -212,7 +222,8 @@ impl<'a> Judge<'a> {
         let (item, error) = (&self.target[value], difference.relative());
         let call = &self.target[item.call];
         let from_unrecorded = match maker.call {
-            Some(made_by) => !self.target[made_by].selected || !self.shows_its_inputs(made_by, maker.phase),
+            _ if self.is_partly_blind => true,
+            Some(made_by) => !self.target[made_by].selected,
             None => {
                 item.role != Role::Input
                     || self.measured.traces.iter().any(|trace| trace.header.filtered)
@@ -231,10 +242,8 @@ impl<'a> Judge<'a> {
         let place = Place { measured, levels, value, difference, maker, level, roundoff, gradients_underflow };
         ruling.allowed = place.allowed();
         if call.kind == Kind::Optimizer {
-            ruling.allowed = ruling
-                .allowed
-                .max(self.updates.allowed_gradient_error(self.measured, value))
-                .max(SHARE_OF_BUCKET * tolerance(self.received));
+            let level = self.levels.usual().max(roundoff).max(SHARE_OF_BUCKET * self.received);
+            ruling.allowed = self.updates.allowed_gradient_error(self.measured, value, level);
         }
 
         if received {
@@ -243,7 +252,7 @@ impl<'a> Judge<'a> {
         }
         let is_sink = item.role == Role::ParameterGrad || call.kind == Kind::Optimizer;
         if is_sink {
-            self.updates.note_gradient(self.measured, value, ruling.allowed);
+            self.updates.note_gradient(self.measured, value);
         } else if difference.relation == Relation::Measured {
             self.levels.observe(self.target, value, error);
         }
@@ -254,6 +263,7 @@ impl<'a> Judge<'a> {
         };
         unexplained.then(|| match maker.call {
             _ if received => Cause::Communication,
+            _ if self.is_partly_blind && call.is_boundary() => Cause::Upstream,
             None if item.role == Role::Input && self.target.header.filtered => Cause::Upstream,
             None if item.role == Role::Input && call.is_boundary() => Cause::Input,
             Some(made_by) if !self.target[made_by].selected && maker.phase == Phase::Forward => Cause::Upstream,
@@ -262,12 +272,23 @@ impl<'a> Judge<'a> {
         })
     }
 
-    /// False where `data_mode` left out what a call was given.
-    fn shows_its_inputs(&self, call: CallIx, phase: Phase) -> bool {
-        let role = if phase == Phase::Forward { Role::Input } else { Role::GradOutput };
-        self.target[call].kind != Kind::Module
-            || self.target.values_of(call, role).next().is_some()
-            || self.levels.usual() > 0.0
+    /// Running statistics are judged. Larger buffers are often caches, which hold garbage where they are unused.
+    fn judge_buffer(&self, value: ValueIx, difference: &Difference, ruling: &mut Ruling) -> Option<Cause> {
+        let item = &self.target[value];
+        item.content().filter(|content| {
+            content.dtype.is_float() && content.shape.len() == 1 && !self.target[item.call].recomputed
+        })?;
+        // A mean may be zero in theory, and is then measured against the variance beside it.
+        let siblings = self
+            .target
+            .values_of(item.call, Role::Buffer)
+            .filter(|&other| self.target[other].content().is_some_and(|c| c.dtype.is_float()));
+        let largest =
+            siblings.filter_map(|other| self.measured.difference(other)).map(Difference::norm).fold(0.0, f64::max);
+        let level = ruling.incoming.max(ruling.roundoff * UNRECORDED_ROUNDINGS);
+        ruling.allowed = tolerance(level).max(LEAST_BUFFER_ERROR) * (largest / difference.norm()).max(1.0);
+        let is_wrong = difference.relation == Relation::NonFinite || difference.relative() > ruling.allowed;
+        (is_wrong && !self.has_parted).then_some(Cause::Weight)
     }
 
     fn judge_weight(&mut self, value: ValueIx, difference: &Difference, ruling: &mut Ruling) -> Option<Cause> {
@@ -302,8 +323,9 @@ impl<'a> Judge<'a> {
                 && self.target[value].content().is_some_and(|c| c.shape.last() == Some(&1));
             return Some(if follows_a_call { Cause::DiscreteFlip } else { Cause::Input });
         }
+        let is_few = self.target[value].content().is_some_and(|content| content.elements() < FEW_INTEGERS);
         let rounding_could_flip =
-            ruling.incoming > 0.0 && (ruling.incoming > 1e-4 || difference.relative() < UNRELATED_INTEGERS);
+            ruling.incoming > 0.0 && (difference.relative() < UNRELATED_INTEGERS || (is_few && ruling.incoming > 1e-4));
         if !rounding_could_flip && self.target[self.target[value].call].kind != Kind::Collective {
             return Some(Cause::Computation);
         }
@@ -346,8 +368,16 @@ impl<'a> Judge<'a> {
     fn judge_setting(&self, value: ValueIx, difference: &Difference) -> Option<Cause> {
         let (item, kind) = (&self.target[value], self.target[self.target[value].call].kind);
         let differs = difference.relation == Relation::Unequal || difference.relative() > 1e-6;
-        (differs && (kind == Kind::Saved || (kind == Kind::Optimizer && item.role == Role::Attribute)))
-            .then_some(Cause::Setting)
+        let counts = match (kind, item.role) {
+            _ if !differs => false,
+            (Kind::Optimizer, Role::Attribute) => Updates::is_foreign_setting(self.measured, value),
+            // A count of right answers may follow a flip, but not by half.
+            (Kind::Module | Kind::Function, Role::Output) => {
+                matches!(item.datum, Datum::Int(_)) && (self.levels.usual() == 0.0 || difference.relative() > 1.0)
+            }
+            _ => kind == Kind::Saved,
+        };
+        counts.then_some(Cause::Setting)
     }
 
     fn rule_on_update(&mut self, value: ValueIx, difference: &Difference, maker: Maker, roundoff: f64) -> Ruling {
@@ -387,7 +417,11 @@ impl<'a> Judge<'a> {
                 && self.judged_places[self.measured.place(value).unwrap_or_default()].is_none()
             {
                 let beyond = difference.relative() > tolerance(incoming.max(roundoff * UNRECORDED_ROUNDINGS));
-                cause = beyond.then_some(if self.target.header.filtered { Cause::Upstream } else { Cause::Input });
+                cause = beyond.then(|| match () {
+                    () if self.target.header.filtered => Cause::Upstream,
+                    () if Flow::of(self.target).writer(value).is_some() => Cause::Computation,
+                    () => Cause::Input,
+                });
             }
         }
         let maker = Maker { call: call.parent.map(|parent| self.original(parent)), phase: maker.phase };

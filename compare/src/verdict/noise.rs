@@ -17,7 +17,7 @@ const SHORT_FLOAT32_ROUNDOFF: f64 = 1.0 / 2048.0;
 /// The factor grows as the level falls. Near bf16's round-off a fault is only a few times the noise.
 /// Near f32's there is room to spare, and kernels that sum in another order differ by much more than one rounding.
 pub fn tolerance(level: f64) -> f64 {
-    1.6 * level.powf(0.8)
+    1.6 * level.powf(0.8).max(level)
 }
 
 /// What may differ at a place where a run that is known to be good showed the relative error `known`.

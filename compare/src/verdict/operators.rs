@@ -57,6 +57,8 @@ impl Evidence {
         }
         // Such as a tensor made from the time of day.
         evidence.is_reliable &= has_tensors;
+        // The loss scaler's own arithmetic has no true partner.
+        evidence.is_reliable &= measured.loss_scale == 1.0 || elements > 1.0;
         evidence
     }
 }

@@ -6,7 +6,7 @@ use tensortap_format::summary::BUCKETS;
 
 use super::noise::{storage_roundoff, tolerance};
 use super::weights::{Distances, key};
-use crate::metrics::{Measured, Relation};
+use crate::metrics::{Difference, Measured, Relation};
 use crate::model::ValueIx;
 
 /// The weight is rounded before and after, on both sides.
@@ -14,18 +14,19 @@ const ROUNDINGS: f64 = 3.0;
 /// With a gradient that is not mostly noise, one side's update is never this many times the other's.
 const SIZE_RATIO: f64 = 1.7;
 const TRUSTED_GRADIENT_ERROR: f64 = 0.1;
+const MOSTLY_NOISE: f64 = 0.3;
 
 pub struct Updates {
     /// Each weight as it was last seen, and the gradient that the optimizer was given for it.
     given: HashMap<(Role, String), ValueIx>,
     /// For each weight, the worst relative error of any gradient so far. The optimizer's state remembers them all.
     pub gradient_errors: Distances,
-    allowed_errors: Distances,
+    backward_errors: Distances,
 }
 
 impl Updates {
     pub fn new(gradient_errors: Distances) -> Self {
-        Self { given: HashMap::default(), gradient_errors, allowed_errors: Distances::default() }
+        Self { given: HashMap::default(), gradient_errors, backward_errors: Distances::default() }
     }
 
     pub fn note(&mut self, measured: &Measured, value: ValueIx) {
@@ -37,14 +38,33 @@ impl Updates {
         }
     }
 
-    pub fn note_gradient(&mut self, measured: &Measured, value: ValueIx, allowed: f64) {
-        let error = measured.difference(value).map_or(0.0, |difference| difference.relative());
-        self.allowed_errors.insert(key(measured, value), allowed.max(tolerance(error)));
+    pub fn note_gradient(&mut self, measured: &Measured, value: ValueIx) {
+        let error = |difference: &Difference| {
+            if difference.relation == Relation::NonFinite { f64::INFINITY } else { difference.relative() }
+        };
+        self.backward_errors.insert(key(measured, value), measured.difference(value).map_or(0.0, error));
     }
 
-    /// Between backward and the update a gradient is only summed over ranks, clipped or unscaled.
-    pub fn allowed_gradient_error(&self, measured: &Measured, value: ValueIx) -> f64 {
-        self.allowed_errors.get(&key(measured, value)).copied().unwrap_or(f64::INFINITY)
+    /// Between backward and the update a gradient is only summed over ranks, clipped or unscaled. So it may
+    /// be a little worse than backward left it, or than `level`.
+    pub fn allowed_gradient_error(&self, measured: &Measured, value: ValueIx, level: f64) -> f64 {
+        let known = self.backward_errors.get(&key(measured, value)).filter(|&&error| error < MOSTLY_NOISE);
+        known.map_or(f64::INFINITY, |error| 1.5 * tolerance(error.max(level)))
+    }
+
+    /// Whether no parameter group of the other run has this setting. Groups may be listed in any order.
+    pub fn is_foreign_setting(measured: &Measured, value: ValueIx) -> bool {
+        let settings = |side: usize| {
+            let (trace, name) =
+                (&measured.traces[side], measured.target()[value].slot.split_once('.').map(|(_, name)| name));
+            let alike = trace.values.iter().filter(|item| {
+                item.role == Role::Attribute
+                    && trace[item.call].kind == Kind::Optimizer
+                    && item.slot.split_once('.').map(|(_, name)| name) == name
+            });
+            alike.map(|item| item.datum.to_string()).collect::<std::collections::BTreeSet<_>>()
+        };
+        settings(0) != settings(1)
     }
 
     /// The relative error that the updated weight may have, and whether the update is explained.

@@ -84,7 +84,9 @@ fn reason(measured: &Measured, judgement: &Judgement, finding: &Finding, operato
              seed_all() in both, and across kinds of device seed_all(rm_dropout=True)"
         ),
         Cause::Upstream => {
-            format!("{what} {how} on arrival, so the fault is in a part that was not recorded. Widen list or scope")
+            format!(
+                "{what} {how} on arrival, so the fault is in a part that was not recorded. Widen list, scope or data_mode"
+            )
         }
         Cause::DiscreteFlip => format!(
             "a discrete flip: {what} holds other integers, and the floats that follow part. Rounding can do this to \
@@ -97,9 +99,11 @@ fn reason(measured: &Measured, judgement: &Judgement, finding: &Finding, operato
     let suspect =
         operator.or(finding.maker.call).filter(|_| matches!(finding.cause, Cause::Computation | Cause::NonFinite));
     let hints = suspect.into_iter().flat_map(|call| hints(measured, judgement, call));
+    let stale = (target[value].role == Role::ParameterGrad && target.header.step.0 > 0)
+        .then(|| "It accumulates, so check too that both runs call zero_grad".into());
     let recomputed =
         target[target[value].call].recomputed.then(|| "This is the recomputation, and the first forward agreed".into());
-    [main].into_iter().chain(at).chain(hints).chain(recomputed).collect::<Vec<_>>().join(". ")
+    [main].into_iter().chain(at).chain(hints).chain(stale).chain(recomputed).collect::<Vec<_>>().join(". ")
 }
 
 fn describe(target: &Trace, value: ValueIx) -> String {

@@ -11,13 +11,14 @@ use crate::model::{CallIx, Flow, Trace, ValueIx};
 const CARRIED_SHARE: f64 = 1.0 / 8.0;
 /// With more unpaired operators than this in a row, the two sides compute in different ways altogether.
 const MAX_UNPAIRED: usize = 4;
-const COPIES: [&str; 4] = ["Aten._to_copy", "Aten.clone", "Aten.copy_", "Aten._unsafe_view"];
+pub const COPIES: [&str; 4] = ["Aten._to_copy", "Aten.clone", "Aten.copy_", "Aten._unsafe_view"];
 
 /// The operator in which the finding's error first shows, if operators were recorded and can tell.
 pub fn operator(measured: &Measured, judgement: &Judgement, finding: &Finding) -> Option<CallIx> {
     let target = measured.target();
     if target[target[finding.value].call].kind == Kind::Operator {
-        return Some(target[finding.value].call);
+        let written = Flow::of(target).writer(finding.value).filter(|_| target[finding.value].role == Role::Input);
+        return Some(target[written.unwrap_or(finding.value)].call);
     }
     let search = Search { measured, target, flow: Flow::of(target), finding };
     let found = measured.difference(finding.value)?;

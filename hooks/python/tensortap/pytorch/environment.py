@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import nn
 
 from tensortap.pytorch.context import Context
 from tensortap.pytorch.names import Names
+from tensortap.pytorch.patch import patched
 from tensortap.pytorch.uncommon import is_capturing_graph, unobserved
 
 
@@ -38,9 +40,31 @@ def describing(context: Context, model: nn.Module, names: Names) -> Iterator[Non
             )
 
 
+@contextlib.contextmanager
+def noting_graph_replays(context: Context) -> Iterator[None]:
+    """A replay runs no Python, so all that can be done is to say that it happened."""
+
+    def noting(replay: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(replay)
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            if context.active:
+                context.session.add_unseen("all that ran in the replay of a device graph")
+            return replay(*args, **kwargs)
+
+        return noted
+
+    with contextlib.ExitStack() as patches:
+        for device, name in (("cuda", "CUDAGraph"), ("npu", "NPUGraph")):
+            if (graph := getattr(getattr(torch, device, None), name, None)) is not None:
+                patches.enter_context(patched(graph, "replay", noting(graph.replay)))
+        yield
+
+
 def _generator_state(device: str) -> str:
     source = torch if device == "cpu" else getattr(torch, device, None)
     if source is None or not hasattr(source, "get_rng_state") or is_capturing_graph(device):
+        return ""
+    if torch._C._are_functorch_transforms_active():
         return ""
     with unobserved():
         state = source.get_rng_state().cpu().contiguous()

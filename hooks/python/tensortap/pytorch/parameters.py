@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from tensortap._native import PARAMETER_GRAD
 from tensortap.pytorch.context import Context, Scope
@@ -25,7 +26,7 @@ class Parameters:
         for name, parameter in module._parameters.items():
             watched = self._watched.get(id(parameter))
             if watched is None or watched[1]() is not parameter:
-                if parameter is None or not parameter.requires_grad or not parameter.is_leaf:
+                if parameter is None or is_lazy(parameter) or not parameter.requires_grad or not parameter.is_leaf:
                     continue
                 readers: Readers = {}
                 hook = parameter.register_post_accumulate_grad_hook(partial(self._on_accumulated, readers))

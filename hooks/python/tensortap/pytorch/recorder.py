@@ -18,6 +18,7 @@ from tensortap.pytorch import older_torch
 from tensortap.pytorch.boundaries import Boundaries
 from tensortap.pytorch.collectives import Collectives
 from tensortap.pytorch.context import Context
+from tensortap.pytorch.environment import noting_graph_replays
 from tensortap.pytorch.functions import Functions
 from tensortap.pytorch.modules import Modules
 from tensortap.pytorch.names import Models, Names, as_list
@@ -162,6 +163,7 @@ class Recorder:
                 other._give_way()
             Recorder._installed = self
             self._standing_hooks.enter_context(self._modules.installed())
+            self._standing_hooks.enter_context(noting_graph_replays(self._context))
             self._standing_hooks.callback(self._parameters.remove_hooks)
             if dist.is_available():
                 self._standing_hooks.enter_context(self._collectives.installed())

@@ -81,6 +81,8 @@ def unwrapped(tensor: Any) -> tuple[Tensor, str]:
     """The plain tensor that holds a wrapper's local numbers, and how they relate to the whole."""
     if type(tensor) in (Tensor, torch.nn.Parameter):
         return tensor, ""
+    if torch.nn.parameter.is_lazy(tensor):
+        raise Unreadable("it is not initialised yet")
     if hasattr(tensor, "_local_tensor"):
         spec = tensor._spec
         placements = ", ".join(map(repr, spec.placements))
