@@ -84,6 +84,18 @@ impl Weights {
         measured.difference(value).is_some_and(|difference| difference.relative() > rounding(measured, value))
     }
 
+    /// Whether this is the output of a quantised layer. The rows that it used may be worse than its whole matrix.
+    pub fn account_for(&self, measured: &Measured, value: ValueIx) -> bool {
+        let target = measured.target();
+        let mut own =
+            target.values_of(target[value].call, Role::Parameter).filter_map(|weight| measured.difference(weight));
+        let error = measured.difference(value).map_or(f64::INFINITY, |difference| difference.relative());
+        self.differ_throughout
+            && !self.may_be_drift
+            && target[value].role == Role::Output
+            && own.any(|weight| error < DRIFT_SPREAD * weight.relative())
+    }
+
     pub fn are_related(&self) -> bool {
         self.median_error < MAX_RELATED_ERROR
     }
