@@ -49,9 +49,7 @@ def main() -> None:
         gigabytes = sum(path.stat().st_size for path in files) / 1e9
         reading = _best_seconds(lambda: _read(files))
         comparing = _best_seconds(lambda: tensortap.compare(target, golden, Path(scratch, "rows")))
-    print(
-        f"{gigabytes:.1f} GB: read in {reading:.2f} s, compared in {comparing:.2f} s, a share of {reading / comparing:.2f}"
-    )
+    print(f"{gigabytes:.1f} GB: read in {reading:.2f} s, compared in {comparing:.2f} s")
 
 
 if __name__ == "__main__":
