@@ -48,6 +48,11 @@ impl Difference {
         if self.distance == 0.0 { 0.0 } else { self.distance / self.norm() }
     }
 
+    /// The relative error, where a NaN or Inf on one side only is worse than any.
+    pub fn severity(&self) -> f64 {
+        if self.relation == Relation::NonFinite { f64::INFINITY } else { self.relative() }
+    }
+
     pub fn relative_norm_change(&self) -> f64 {
         if self.distance == 0.0 { 0.0 } else { (self.norms[0] - self.norms[1]).abs() / self.norm() }
     }

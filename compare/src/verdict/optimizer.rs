@@ -39,10 +39,7 @@ impl Updates {
     }
 
     pub fn note_gradient(&mut self, measured: &Measured, value: ValueIx) {
-        let error = |difference: &Difference| {
-            if difference.relation == Relation::NonFinite { f64::INFINITY } else { difference.relative() }
-        };
-        self.backward_errors.insert(key(measured, value), measured.difference(value).map_or(0.0, error));
+        self.backward_errors.insert(key(measured, value), measured.difference(value).map_or(0.0, Difference::severity));
     }
 
     /// Between backward and the update a gradient is only summed over ranks, clipped or unscaled. So it may

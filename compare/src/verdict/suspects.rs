@@ -9,7 +9,7 @@ use super::answer::Culprit;
 use super::judgement::{Cause, Judgement};
 use super::noise::tolerance;
 use super::reason;
-use crate::metrics::{Measured, Relation};
+use crate::metrics::{Difference, Measured};
 use crate::model::ValueIx;
 use crate::read::Unit;
 
@@ -36,9 +36,7 @@ impl Suspects {
         let is_sent =
             |&value: &ValueIx| target[value].role == Role::Input && target[target[value].call].kind == Kind::Collective;
         let sent = target.value_indices().filter(is_sent).filter_map(|value| measured.difference(value));
-        let sent = sent
-            .map(|sent| if sent.relation == Relation::NonFinite { f64::MAX } else { sent.relative() })
-            .fold(0.0, f64::max);
+        let sent = sent.map(Difference::severity).fold(0.0, f64::max);
 
         let arrivals = judgement.findings.iter().filter(|finding| finding.cause == Cause::Communication);
         let made_here = judgement.culprit();

@@ -52,8 +52,7 @@ impl Judge<'_> {
         }
 
         if received {
-            self.received =
-                self.received.max(if difference.relation == Relation::NonFinite { f64::INFINITY } else { error });
+            self.received = self.received.max(difference.severity());
         }
         let is_sink = item.role == Role::ParameterGrad || call.kind == Kind::Optimizer;
         if is_sink {

@@ -192,7 +192,7 @@ impl<'a> Judge<'a> {
     fn pass_on(&mut self, value: ValueIx, difference: &Difference) {
         let (item, phase) = (&self.target[value], self.target.phase_of(value));
         let own = self.original(item.call);
-        let error = if difference.relation == Relation::NonFinite { f64::INFINITY } else { difference.relative() };
+        let error = difference.severity();
         let is_matrix = item.content().is_some_and(|content| content.shape.len() > 1);
         match item.role {
             Role::Input | Role::GradOutput => self.levels.give(Some(own), phase, error),
