@@ -49,6 +49,8 @@ pub fn read(folder: &Path) -> Result<Trace> {
     };
     let trace = &mut reader.trace;
     match ending {
+        // The gap that closes a log says why its calls have no end.
+        Ok(()) if reader.ends_in_gap => {}
         Ok(()) => {
             let running =
                 trace.call_indices().rfind(|&call| trace[call].outcome.is_none() && trace[call].is_boundary());
@@ -93,6 +95,7 @@ struct Reader {
     calls: HashMap<CallId, (CallIx, usize)>,
     payloads: HashMap<Digest, Location>,
     segments: HashMap<SegmentId, Option<Segment>>,
+    ends_in_gap: bool,
 }
 
 impl Reader {
@@ -108,6 +111,7 @@ impl Reader {
     }
 
     fn add(&mut self, entry: Entry) -> Option<()> {
+        self.ends_in_gap = matches!(entry, Entry::Gap(_));
         match entry {
             Entry::Header(_) | Entry::End => return None,
             Entry::Text(id, text) => _ = self.texts.insert(id, text.into()),
