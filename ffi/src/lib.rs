@@ -6,6 +6,7 @@
 
 mod binding;
 mod boundary;
+mod cxx;
 mod logging;
 mod scope;
 mod session;

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod acl;
 mod digest;
 mod dtype;
 pub mod element;
