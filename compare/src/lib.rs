@@ -1,5 +1,6 @@
 //! Everything offline. Data flows `read -> model -> align -> metrics -> verdict -> report`, driven by `pipeline`.
 
+mod advisor;
 mod align;
 pub mod cli;
 mod error;

@@ -1,5 +1,6 @@
 //! The command line. Each command has a file with its flags and what it does.
 
+mod advisor;
 mod compare;
 mod dump;
 mod export;
@@ -35,6 +36,9 @@ struct Cli {
 enum Command {
     Dump(dump::Flags),
     Compare(Box<compare::Flags>),
+    Advisor(advisor::Flags),
+    #[command(name = "overflow_check")]
+    OverflowCheck(advisor::OverflowFlags),
     Show(show::Flags),
     Export(export::Flags),
     #[command(hide = true)]
@@ -69,6 +73,8 @@ pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
     let result = match Cli::parse_from(arguments).command {
         Command::Dump(flags) => dump::run(flags),
         Command::Compare(flags) => compare::run(*flags, &mut out),
+        Command::Advisor(flags) => advisor::run(flags, &mut out),
+        Command::OverflowCheck(flags) => advisor::run_overflow_check(flags, &mut out),
         Command::Show(flags) => show::run(flags, &mut out),
         Command::Export(flags) => export::run(flags, &mut out),
         Command::Serve(flags) => serve::run(flags, &mut out),

@@ -126,6 +126,10 @@ impl Trace {
         }
     }
 
+    pub fn is_msprobes(&self) -> bool {
+        self.header.writer_version == "msprobe"
+    }
+
     pub fn call_indices(&self) -> impl DoubleEndedIterator<Item = CallIx> + use<> {
         (0..self.calls.len() as u32).map(CallIx)
     }

@@ -1,5 +1,6 @@
 //! Answers and rows as people and other programs read them.
 
+pub mod advice;
 mod cells;
 mod columns;
 mod csv;
@@ -22,4 +23,19 @@ pub fn percent(share: f64) -> String {
         percent if percent < 10.0 => format!("{percent:.1} %"),
         percent => format!("{percent:.0} %"),
     }
+}
+
+/// `rank 2`, or `ranks 0-3, 7`.
+pub fn ranges(noun: &str, numbers: impl IntoIterator<Item = u64>) -> String {
+    const MAX_RANGES: usize = 8;
+    let numbers: Vec<_> = numbers.into_iter().collect::<std::collections::BTreeSet<_>>().into_iter().collect();
+    let runs = numbers.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, .., last] if run.len() > 2 => format!("{first}-{last}"),
+        _ => run.iter().map(u64::to_string).collect::<Vec<_>>().join(", "),
+    });
+    let mut runs: Vec<_> = runs.collect();
+    if runs.len() > MAX_RANGES {
+        runs.splice(MAX_RANGES.., [format!("and more, {} in all", numbers.len())]);
+    }
+    format!("{noun}{} {}", if numbers.len() == 1 { "" } else { "s" }, runs.join(", "))
 }

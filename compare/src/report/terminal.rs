@@ -84,7 +84,7 @@ fn write_culprit(out: &mut dyn Write, culprit: &Culprit) -> io::Result<()> {
         .try_for_each(|(label, text)| writeln!(out, "  {label:<8} {}", plain(text)))
 }
 
-fn module_name(path: &str) -> &str {
+pub fn module_name(path: &str) -> &str {
     if path.is_empty() { "outside any submodule" } else { path }
 }
 

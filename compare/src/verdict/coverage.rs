@@ -111,7 +111,7 @@ fn lone_calls(measured: &Measured, side: usize, missing: &mut Remarks, notes: &m
         let is_warm_up = Some(index) < last_paired && paired_names.contains(&call.name) && !has_gradients(trace, index);
         match (call.kind, call.parent) {
             (Kind::Operator, _) => {}
-            (Kind::Optimizer, _) if measured.traces[1 - side].header.writer_version == "msprobe" => {
+            (Kind::Optimizer, _) if measured.traces[1 - side].is_msprobes() => {
                 notes.add("optimizer updates were not compared, as msprobe does not record them", String::new);
             }
             (Kind::Collective, _) => notes.add(&format!("collectives in the {name} only"), example),

@@ -19,5 +19,7 @@ mod suspects;
 mod weights;
 
 pub use answer::{Answer, Culprit, Part, Verdict};
+pub use blame::maker;
 pub use judge::{History, judge};
 pub use judgement::{Judgement, Standing};
+pub use randomness::draws_random_numbers;

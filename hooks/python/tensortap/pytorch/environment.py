@@ -40,6 +40,17 @@ def describing(context: Context, model: nn.Module, names: Names) -> Iterator[Non
             )
 
 
+def noting_loss_scalers(context: Context) -> contextlib.AbstractContextManager[None]:
+    """A step that a scaler skips runs no optimizer. Torch's, FSDP's and Megatron's all check through this function."""
+    check = torch._amp_foreach_non_finite_check_and_unscale_
+
+    def checked(*args: Any, **kwargs: Any) -> None:
+        context.session.add_fact("loss_scaler", "checks the gradients")
+        check(*args, **kwargs)
+
+    return patched(torch, "_amp_foreach_non_finite_check_and_unscale_", checked)
+
+
 @contextlib.contextmanager
 def noting_graph_replays(context: Context) -> Iterator[None]:
     """A replay runs no Python, so all that can be done is to say that it happened."""

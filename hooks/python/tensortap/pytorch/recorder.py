@@ -18,7 +18,7 @@ from tensortap.pytorch import older_torch
 from tensortap.pytorch.boundaries import Boundaries
 from tensortap.pytorch.collectives import Collectives
 from tensortap.pytorch.context import Context
-from tensortap.pytorch.environment import noting_graph_replays
+from tensortap.pytorch.environment import noting_graph_replays, noting_loss_scalers
 from tensortap.pytorch.functions import Functions
 from tensortap.pytorch.modules import Modules
 from tensortap.pytorch.names import Models, Names, as_list
@@ -164,6 +164,7 @@ class Recorder:
             Recorder._installed = self
             self._standing_hooks.enter_context(self._modules.installed())
             self._standing_hooks.enter_context(noting_graph_replays(self._context))
+            self._standing_hooks.enter_context(noting_loss_scalers(self._context))
             self._standing_hooks.callback(self._parameters.remove_hooks)
             if dist.is_available():
                 self._standing_hooks.enter_context(self._collectives.installed())

@@ -1,0 +1,233 @@
+//! How large the values at each place usually are, and which are far larger.
+
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use tensortap_format::entry::{Content, Kind, Phase, Role};
+use tensortap_format::layout::RankFolder;
+
+use super::place::{Place, Places, Replica};
+use crate::model::{Trace, ValueIx};
+
+/// A spike is this many times the largest usual value, and more where less is known of the place.
+const LEAST_FACTOR: f32 = 50.0;
+const FEW_REFERENCES: u32 = 3;
+/// Shards and stages may share names, and their sizes differ widely.
+const FACTOR_AMONG_STRANGERS: f32 = 1e6;
+/// A few numbers may be near zero by chance.
+const FEW_ELEMENTS: u64 = 16;
+/// Smaller values harm nothing, however small their place usually is.
+const LEAST_SPIKE: f32 = 1.0;
+/// How many ranks may spike at one place and still be told from the rest, and one more.
+const LARGEST_KEPT: usize = 4;
+const PRODUCTS: [&str; 4] = ["linear", "matmul", "mm", "conv"];
+
+/// The largest finite magnitude, leaving out the fill of a mask. `None` unless the tensor holds finite floats alone.
+pub fn size_of(content: &Content) -> Option<f32> {
+    let (summary, limits) = (&content.summary, content.dtype.float_limits()?);
+    let is_round = |size: f64| size >= 9e3 && (size.log10() - size.log10().round()).abs() < 0.01;
+    let is_fill = summary.min <= -0.49 * limits.largest || is_round(-summary.min);
+    let size = if is_fill && summary.max < -summary.min / 16.0 { summary.max } else { summary.max.max(-summary.min) };
+    let is_finite = summary.nan + summary.pos_inf + summary.neg_inf == 0;
+    (is_finite && size > 0.0).then_some((size as f32).min(f32::MAX))
+}
+
+/// What a value may raise an alarm for. Single operators square and exponentiate, and only serve to follow one back.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Voice {
+    None,
+    FewNumbers,
+    Full,
+}
+
+#[derive(Clone, Copy)]
+pub struct Sample {
+    value: ValueIx,
+    place: Place,
+    size: f32,
+    voice: Voice,
+}
+
+pub fn samples(trace: &Trace, places: &Places) -> Vec<Sample> {
+    let has_modules = trace.calls.iter().any(|call| call.is_boundary());
+    let sample = |value: ValueIx| {
+        let (content, call) = (trace[value].content()?, &trace[trace[value].call]);
+        let speaks = match call.kind {
+            Kind::Operator => !has_modules && PRODUCTS.iter().any(|product| call.name.contains(product)),
+            Kind::Collective => false,
+            _ => trace[value].role != Role::Buffer,
+        };
+        let voice = match content.elements() {
+            _ if !speaks => Voice::None,
+            ..FEW_ELEMENTS => Voice::FewNumbers,
+            _ => Voice::Full,
+        };
+        Some(Sample { value, place: places.at(value), size: size_of(content)?, voice })
+    };
+    trace.value_indices().filter_map(sample).collect()
+}
+
+/// What a place holds when all is well.
+#[derive(Clone, Copy)]
+pub struct Usual {
+    pub largest: f32,
+    smallest: f32,
+    pub count: u32,
+    is_of_strangers: bool,
+}
+
+impl Usual {
+    fn is_spike(&self, size: f32, voice: Voice) -> bool {
+        let factor = LEAST_FACTOR
+            * (self.largest / self.smallest).sqrt().min(10.0)
+            * if self.count < FEW_REFERENCES { 4.0 } else { 1.0 }
+            * if voice == Voice::FewNumbers { 100.0 } else { 1.0 };
+        let factor = if self.is_of_strangers { factor.max(FACTOR_AMONG_STRANGERS) } else { factor };
+        voice != Voice::None && size >= LEAST_SPIKE && size / self.largest >= factor
+    }
+}
+
+/// What several ranks hold at one place in one step.
+#[derive(Clone, Copy)]
+struct Held {
+    /// Falling, and 0 past `count`.
+    largest: [f32; LARGEST_KEPT],
+    smallest: f32,
+    count: u32,
+    voice: Voice,
+}
+
+impl Held {
+    const NOTHING: Self = Self { largest: [0.0; LARGEST_KEPT], smallest: f32::MAX, count: 0, voice: Voice::None };
+
+    fn add(&mut self, size: f32, voice: Voice) {
+        if let Some(position) = self.largest.iter().position(|&known| known < size) {
+            self.largest[position..].rotate_right(1);
+            self.largest[position] = size;
+        }
+        (self.smallest, self.count) = (self.smallest.min(size), self.count + 1);
+        self.voice = if voice > self.voice { voice } else { self.voice };
+    }
+
+    fn without_largest(&self, left_out: usize, is_of_strangers: bool) -> Usual {
+        let count = self.count - left_out as u32;
+        Usual { largest: self.largest[left_out], smallest: self.smallest, count, is_of_strangers }
+    }
+
+    /// Those below the widest gap that leaves at least half of the ranks on the usual side.
+    fn majority(&self, is_of_strangers: bool) -> Option<Usual> {
+        let most_left_out = (LARGEST_KEPT - 1).min(self.count as usize / 2);
+        let rests = (1..=most_left_out).map(|left_out| (left_out, self.without_largest(left_out, is_of_strangers)));
+        let below_a_spike =
+            rests.clone().rfind(|(left_out, rest)| rest.is_spike(self.largest[left_out - 1], self.voice));
+        below_a_spike.or(rests.clone().next()).map(|(_, rest)| rest)
+    }
+}
+
+type History = HashMap<Place, Usual>;
+
+#[derive(Default)]
+struct Replicas {
+    members: Vec<RankFolder>,
+    held: HashMap<Place, Held>,
+    history: Arc<History>,
+}
+
+/// The sizes of the step that is being read, and of those before it.
+#[derive(Default)]
+pub struct Baseline {
+    histories: HashMap<RankFolder, Arc<History>>,
+    replicas: HashMap<Replica, Replicas>,
+    everyone: HashMap<Place, Held>,
+}
+
+/// How a value compares with its place's usual size.
+#[derive(Clone, Copy)]
+pub struct Excess {
+    pub factor: f32,
+    pub usual: Usual,
+    pub is_spike: bool,
+}
+
+impl Baseline {
+    pub fn add(&mut self, folder: RankFolder, replica: Replica, samples: &[Sample]) {
+        let replicas = self.replicas.entry(replica).or_default();
+        replicas.members.push(folder);
+        if let Some(history) = self.histories.remove(&folder).filter(|_| replicas.history.is_empty()) {
+            replicas.history = history;
+        }
+        for sample in samples {
+            replicas.held.entry(sample.place).or_insert(Held::NOTHING).add(sample.size, sample.voice);
+        }
+    }
+
+    /// To be asked once all units of the step are added.
+    pub fn has_a_spike(&mut self) -> bool {
+        if self.replicas.len() > 1 {
+            for (&place, held) in self.replicas.values().flat_map(|replicas| &replicas.held) {
+                self.everyone.entry(place).or_insert(Held::NOTHING).add(held.largest[0], held.voice);
+            }
+        }
+        self.replicas.values().any(|replicas| {
+            replicas.held.iter().any(|(&place, held)| {
+                self.usual(replicas, place).is_some_and(|usual| usual.is_spike(held.largest[0], held.voice))
+            })
+        })
+    }
+
+    fn usual(&self, replicas: &Replicas, place: Place) -> Option<Usual> {
+        let of_ranks =
+            || replicas.held.get(&place)?.majority(false).or_else(|| self.everyone.get(&place)?.majority(true));
+        replicas.history.get(&place).copied().or_else(of_ranks)
+    }
+
+    /// For each value of the trace, if its place has a usual size.
+    pub fn excesses(&self, trace: &Trace, replica: Replica, samples: &[Sample], seed: f32) -> Vec<Option<Excess>> {
+        let (mut excesses, mut harder_batch) = (vec![None; trace.values.len()], None);
+        let Some(replicas) = self.replicas.get(&replica) else { return excesses };
+        for sample in samples {
+            let Some(mut usual) = self.usual(replicas, sample.place) else { continue };
+            let is_after_forward = trace.phase_of(sample.value) != Phase::Forward;
+            // A model that was sure and is wrong gives gradients that are many times larger, but bounded at the loss.
+            if is_gradient_of_a_tensor(trace, sample.value) {
+                harder_batch.get_or_insert(if sample.size <= seed { sample.size / usual.largest } else { 1.0 });
+            }
+            usual.largest *= harder_batch.filter(|_| is_after_forward).unwrap_or(1.0).max(1.0);
+            let is_spike = usual.is_spike(sample.size, sample.voice);
+            if is_spike || !usual.is_of_strangers || sample.size / usual.largest >= FACTOR_AMONG_STRANGERS.sqrt() {
+                excesses[sample.value.0 as usize] =
+                    Some(Excess { factor: sample.size / usual.largest, usual, is_spike });
+            }
+        }
+        excesses
+    }
+
+    /// Adds the step's sizes, but for its spikes, to what later steps are judged by.
+    pub fn end_step(&mut self, learns: bool) {
+        self.everyone.clear();
+        for (_, Replicas { members, held, mut history }) in self.replicas.drain() {
+            for (place, held) in held.into_iter().filter(|_| learns) {
+                let history = Arc::make_mut(&mut history);
+                let known = history.get(&place).copied();
+                let is_spike =
+                    |size| known.or(held.majority(false)).is_some_and(|usual| usual.is_spike(size, Voice::Full));
+                let kept = &held.largest[..LARGEST_KEPT.min(held.count as usize)];
+                let Some(spikes) = kept.iter().position(|&size| !is_spike(size)) else { continue };
+                let mut usual = held.without_largest(spikes, false);
+                if let Some(known) = known {
+                    (usual.largest, usual.smallest) =
+                        (usual.largest.max(known.largest), usual.smallest.min(known.smallest));
+                    usual.count += known.count;
+                }
+                history.insert(place, usual);
+            }
+            self.histories.extend(members.into_iter().map(|folder| (folder, history.clone())));
+        }
+    }
+}
+
+fn is_gradient_of_a_tensor(trace: &Trace, value: ValueIx) -> bool {
+    let summary = |content: &Content| content.summary.min < content.summary.max;
+    let is_of_a_module = matches!(trace[value].role, Role::GradOutput | Role::GradInput);
+    is_of_a_module && trace[value].content().is_some_and(summary)
+}
