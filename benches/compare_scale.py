@@ -10,18 +10,16 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import random
 import shutil
-import subprocess
 import tempfile
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Callable, Union
 
 import tensortap
 import torch
+from processes import run
 
 # The name of a function of torch, or a number to add.
 Program = Sequence[Union[str, int]]
@@ -90,20 +88,16 @@ def record(path: Path, program: Program, dtype: torch.dtype = torch.float32) -> 
 
 def measure(target: Path, golden: Path, scratch: Path, *flags: str) -> tuple[float, float, dict[str, Any]]:
     """CPU seconds, peak MiB and the answer."""
-    output, answer, peak_kib = scratch / "output", scratch / "answer.json", 0
-    with answer.open("w") as stdout:
-        command = ["tensortap", "compare", str(target), str(golden), "--json", *flags]
-        child = subprocess.Popen(command, stdout=stdout, cwd=scratch)
-    while not (ended := os.wait4(child.pid, os.WNOHANG))[0]:
-        # Not `ru_maxrss`, which starts from the size of this process, torch and all.
-        status = Path(f"/proc/{child.pid}/status").read_text().splitlines()
-        peak_kib = max([peak_kib, *(int(line.split()[1]) for line in status if line.startswith("VmHWM"))])
-        # A thousand ranks' rows would fill the disk.
+    output = scratch / "output"
+
+    def delete_reports() -> None:
+        """A thousand ranks' rows would fill the disk."""
         for report in output.glob("*.csv"):
             report.unlink()
-        time.sleep(0.01)
+
+    cost = run(["tensortap", "compare", str(target), str(golden), "--json", *flags], scratch, delete_reports)
     shutil.rmtree(output, ignore_errors=True)
-    return ended[2].ru_utime + ended[2].ru_stime, peak_kib / 1024, json.loads(answer.read_text())
+    return cost.cpu_seconds, cost.peak_mib, json.loads(cost.stdout)
 
 
 def ranks(scratch: Path, counts: Sequence[int], flags: Sequence[str]) -> None:

@@ -11,6 +11,7 @@ const LEAST_TOLERANCE: f64 = 1e-5;
 pub struct Fingerprint {
     /// Equal for equal tensors. Without a hash in the dump, it is of the statistics.
     pub identity: u64,
+    pub is_exact: bool,
     pub elements: u64,
     pub non_finite: u64,
     pub size: f32,
@@ -30,6 +31,7 @@ impl Fingerprint {
             let roundoff = content.dtype.float_limits().map(|limits| limits.unit_roundoff);
             Self {
                 identity: hashed((all.identity, identity(content))),
+                is_exact: summary.hash.is_some() && (all.is_exact || all.elements == 0),
                 elements: all.elements.saturating_add(elements),
                 non_finite: all.non_finite.saturating_add(summary.nan + summary.pos_inf + summary.neg_inf),
                 size: all.size.max(known(summary.max.max(-summary.min)) as f32),

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use foldhash::{HashMap, HashSet};
 use tensortap_format::entry::{Phase, Role};
 
-use super::exchange::{Exchange, Exchanges, RECEIVED, SENT};
+use super::exchange::{Exchange, Exchanges, Party, RECEIVED, SENT};
 use super::spread::{Badness, Entrance, Harm, Source};
 use super::survey::Survey;
 use super::{Ref, UnitIx};
@@ -51,15 +51,16 @@ pub struct Origins<'a> {
     /// For each source, the exchanges that it was sent into, and the one that it was received from.
     sent_into: HashMap<SourceIx, Vec<(usize, ValueIx)>>,
     received_from: HashMap<SourceIx, usize>,
-    /// For each exchange, the sources that explain what came out of it.
+    /// For each exchange, the sources that explain what came out of it, and those that did.
     senders: Vec<Vec<SourceIx>>,
+    receivers: Vec<Vec<SourceIx>>,
     harmful: HashSet<SourceIx>,
 }
 
 impl<'a> Origins<'a> {
     pub fn of(surveys: &'a [Survey], exchanges: &'a Exchanges<'a>) -> Self {
-        let (sent_into, received_from, harmful) = Default::default();
-        let mut origins = Self { surveys, exchanges, sent_into, received_from, senders: Vec::new(), harmful };
+        let (sent_into, received_from, senders, receivers, harmful) = Default::default();
+        let mut origins = Self { surveys, exchanges, sent_into, received_from, senders, receivers, harmful };
         for (position, exchange) in exchanges.all.iter().enumerate() {
             origins.link(position, exchange);
         }
@@ -98,8 +99,19 @@ impl<'a> Origins<'a> {
         for &(source, _, anchor) in &senders {
             self.sent_into.entry(source).or_default().push((position, anchor));
         }
-        self.received_from.extend(bad(RECEIVED).map(|(source, ..)| (source, position)));
+        let unread =
+            exchange.parties.iter().filter(|_| !senders.is_empty()).filter_map(|&party| self.first_sight(party));
+        let receivers: Vec<_> = bad(RECEIVED).map(|(source, ..)| source).chain(unread).collect();
+        self.received_from.extend(receivers.iter().map(|&source| (source, position)));
+        self.receivers.push(receivers);
         self.senders.push(senders.into_iter().map(|(source, ..)| source).collect());
+    }
+
+    /// For a receive whose result was not recorded, the first bad value that turns up after it.
+    fn first_sight(&self, (unit, message): Party) -> Option<SourceIx> {
+        let is_unread = &*message.name == "recv" && message.prints[RECEIVED].elements == 0;
+        let is_next = |source: &Source| source.entrance == Entrance::Appeared && source.value > message.anchor;
+        Some((unit, self.surveys[unit].sources.iter().filter(|_| is_unread).position(is_next)? as u32))
     }
 
     fn find_harmful(&mut self) {
@@ -129,10 +141,7 @@ impl<'a> Origins<'a> {
 
     /// `None` for a value that another rank is known to have sent.
     pub fn arrival(&self, source: SourceIx) -> Option<Arrival> {
-        if self.source(source).entrance != Entrance::Received {
-            return Some(Arrival::Local);
-        }
-        let Some(&position) = self.received_from.get(&source) else { return Some(Arrival::InTransit) };
+        let Some(&position) = self.received_from.get(&source) else { return Some(Arrival::Local) };
         let exchange = &self.exchanges.all[position];
         let (messages, first) = (exchange.parties.iter().map(|(_, message)| message), exchange.parties[0].1);
         let could_overflow = first.name.contains("reduce")
@@ -177,9 +186,7 @@ impl<'a> Origins<'a> {
             for &(position, anchor) in
                 self.sent_into.get(&index).into_iter().flatten().filter(|(position, _)| followed.insert(*position))
             {
-                let parties = self.exchanges.all[position].parties.iter();
-                let receivers: Vec<_> =
-                    parties.filter_map(|&(unit, message)| Some((unit, message.bad[RECEIVED]?.0))).collect();
+                let receivers = &self.receivers[position];
                 let to: Vec<_> = receivers
                     .iter()
                     .filter(|(unit, _)| units.insert(*unit))

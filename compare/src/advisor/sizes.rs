@@ -199,6 +199,7 @@ impl Baseline {
                     Some(Excess { factor: sample.size / usual.largest, usual, is_spike });
             }
         }
+        lend_backwards(trace, samples, &mut excesses);
         excesses
     }
 
@@ -222,6 +223,28 @@ impl Baseline {
                 history.insert(place, usual);
             }
             self.histories.extend(members.into_iter().map(|folder| (folder, history.clone())));
+        }
+    }
+}
+
+/// An operator that ran only in the faulty step has no usual size. It gets that of what it handed its size on to.
+fn lend_backwards(trace: &Trace, samples: &[Sample], excesses: &mut [Option<Excess>]) {
+    let (mut by_size, mut by_call) = (HashMap::default(), HashMap::default());
+    for sample in samples.iter().rev() {
+        let (value, excess) = (&trace[sample.value], &mut excesses[sample.value.0 as usize]);
+        let is_of_an_operator = trace[value.call].kind == Kind::Operator;
+        if excess.is_none() && is_of_an_operator {
+            let of_result = by_call.get(&value.call).filter(|_| value.role == Role::Input);
+            let keeps_size = |lent: &&Excess| sample.size / lent.usual.largest >= lent.factor.sqrt();
+            let lent = by_size.get(&sample.size.to_bits()).or(of_result
+                .filter(keeps_size)
+                .filter(|_| trace[sample.value].content().is_some_and(|c| c.elements() > 1)));
+            *excess =
+                lent.map(|lent: &Excess| Excess { factor: sample.size / lent.usual.largest, is_spike: false, ..*lent });
+        }
+        if let Some(excess) = excess.filter(|excess| excess.factor >= LEAST_FACTOR) {
+            by_size.insert(sample.size.to_bits(), excess);
+            by_call.extend((is_of_an_operator && value.role == Role::Output).then_some((value.call, excess)));
         }
     }
 }

@@ -28,7 +28,6 @@ pub struct Survey {
     pub unseen: Vec<String>,
     pub tensors: usize,
     pub is_filtered: bool,
-    pub has_hashes: bool,
     pub uses_f16: bool,
     pub scales_loss: bool,
     /// msprobe sees neither DDP's communication nor, at L0, any other, nor the optimizer.
@@ -64,7 +63,6 @@ impl Survey {
             messages,
             tensors: contents().count(),
             is_filtered: trace.header.filtered,
-            has_hashes: contents().all(|content| content.summary.hash.is_some()),
             uses_f16,
             scales_loss: trace.facts.contains_key("loss_scaler") || (uses_f16 && seed >= LEAST_LOSS_SCALE),
             has_blind_spots: trace.is_msprobes(),

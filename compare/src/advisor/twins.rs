@@ -25,7 +25,7 @@ pub struct Trial {
 pub fn trials(trace: &Trace, places: &Places, replica: Replica) -> Vec<Trial> {
     // `None` for a call whose result may depend on more than its record shows.
     let is_closed = |call: &Call| match call.kind {
-        Kind::Operator => !draws_random_numbers(&call.name.to_lowercase()) && !call.name.contains("attention"),
+        Kind::Operator => !draws_random_numbers(&call.name) && !call.name.contains("attention"),
         Kind::Optimizer => true,
         Kind::Module | Kind::Function => {
             !call.class.contains("Dropout") && call.children.iter().all(|&child| trace[child].kind == Kind::Operator)

@@ -11,6 +11,7 @@ const RANDOM_OPERATORS: [&str; 9] =
     ["bernoulli", "dropout", "exponential", "multinomial", "normal", "poisson", "rand", "rrelu", "uniform"];
 
 pub fn draws_random_numbers(operator: &str) -> bool {
+    let operator = operator.to_ascii_lowercase();
     RANDOM_OPERATORS.iter().any(|name| operator.contains(name))
 }
 

@@ -119,7 +119,10 @@ fn is_mismatched(key: &Key, parties: &[Party]) -> bool {
 /// What should be the same for all parties of a communication that replicates.
 fn carried(message: &Message) -> Option<&Fingerprint> {
     let side = if &*message.name == "send" { SENT } else { RECEIVED };
-    Some(&message.prints[side]).filter(|print| print.elements > 0)
+    // msprobe shows a reduction that nothing in Python waited for as it was before.
+    let is_unreduced =
+        message.name.contains("reduce") && message.prints[SENT].identity == message.prints[RECEIVED].identity;
+    Some(&message.prints[side]).filter(|print| print.elements > 0 && !(is_unreduced && !print.is_exact))
 }
 
 impl Exchange<'_> {
@@ -147,8 +150,8 @@ impl Exchange<'_> {
         })?;
         let agreeing = counts[&right.identity];
         // Some algorithms add in another order on each rank, but then no two ranks agree.
-        let stands_alone = agreeing > 1 && agreeing as usize + 1 == holders.len() && surveys[reference.0].has_hashes;
-        let is_exact = stands_alone || (is_original(reference.1) && surveys[reference.0].has_hashes);
+        let stands_alone = agreeing > 1 && agreeing as usize + 1 == holders.len() && right.is_exact;
+        let is_exact = stands_alone || (is_original(reference.1) && right.is_exact);
         let &(odd, _) = holders
             .iter()
             .find(|(_, print)| if is_exact { print.identity != right.identity } else { print.is_far_from(right) })?;

@@ -83,7 +83,9 @@ impl Arguments<'_> {
         let sent = self
             .tensors(Role::Input, |slot| sends && !BUFFERS.contains(&slot) && !(name == "scatter" && slot == "tensor"));
         let buffer = if name == "gather" { "1" } else { "0" };
-        let received = self.tensors(Role::Output, |slot| receives && (is_in_place || slot == buffer));
+        // It reads a batch's buffers at once, before anything has arrived.
+        let is_read = receives && self.prefix.is_empty();
+        let received = self.tensors(Role::Output, |slot| is_read && (is_in_place || slot == buffer));
 
         let (route, channel) = match name {
             "send" => (Route::Direct { from: Some(own), to: peer?, tag }, ""),

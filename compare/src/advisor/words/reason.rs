@@ -92,11 +92,11 @@ fn computed(suspect: &Suspect, trace: &Trace, value: ValueIx, what: &str) -> Str
             format!("the backward of this {} gives the {}", call.class, label(trace, value))
         }
         (Kind::Module, _) => format!("this {} gives", call.class),
-        (_, Phase::Backward) => format!(
-            "{}, in the backward of {}, gives",
-            call.name,
-            call.origin.map_or("this line", |origin| &trace[origin].name)
-        ),
+        (_, Phase::Backward) => match call.origin.map(|origin| &trace[origin].name) {
+            Some(forward) if *forward == call.name => format!("the backward of {forward} gives"),
+            Some(forward) => format!("{}, in the backward of {forward}, gives", call.name),
+            None => format!("{} gives", call.name),
+        },
         _ => format!("{} gives", call.name),
     };
     let before = suspect.source.as_ref().and_then(|source| source.preceded_by);
@@ -144,6 +144,12 @@ fn hint(trace: &Trace, value: ValueIx) -> Option<String> {
     }
     let name =
         if trace[call].kind == Kind::Operator { trace[call].name.rsplit('.').next()?.trim_matches('_') } else { "" };
+    let arguments = || trace.values_of(call, Role::Input);
+    let is_near_the_end = |value: ValueIx| {
+        trace[value]
+            .content()
+            .is_some_and(|content| content.summary.max.max(-content.summary.min) > limits.largest / 64.0)
+    };
     let is_forward_math = !trace.is_msprobes() || trace[call].origin.is_none();
     Some(match name {
         "div" | "truediv" | "itruediv" if is_forward_math && least("1") == Some(0.0) => "It divides by zero".into(),
@@ -153,7 +159,7 @@ fn hint(trace: &Trace, value: ValueIx) -> Option<String> {
         "log" | "log2" | "log10" | "sqrt" | "rsqrt" if is_forward_math && least("0")? < 0.0 => {
             "Its argument holds negative numbers".into()
         }
-        _ if content.summary.nan == 0 && content.summary.max.max(-content.summary.min) > limits.largest / 64.0 => {
+        _ if content.summary.nan == 0 && (is_near_the_end(value) || arguments().any(is_near_the_end)) => {
             format!("It overflows {dtype}, which ends at {}", number(limits.largest))
         }
         _ => return None,

@@ -36,6 +36,11 @@ pub fn is_within_backward(stack: &Stack) -> bool {
     })
 }
 
+/// msprobe names the operators in the `backward` of an `autograd.Function` as it does forward ones.
+pub fn is_in_a_custom_backward(stack: &Stack) -> bool {
+    stack.source().is_some_and(|frame| &*frame.function == "backward") && is_within_backward(stack)
+}
+
 pub fn is_within_optimizer(stack: &Stack) -> bool {
     stack.frames().next().is_some_and(|frame| frame.file.contains("/torch/optim/"))
 }

@@ -133,6 +133,8 @@ impl<'a> Timeline<'a> {
             call.stack = origin.map_or(call.stack, |origin| self.trace[origin].stack.clone());
         } else if self.parents.is_in_optimizer(&entry.name) || stacks::is_within_optimizer(&call.stack) {
             call.phase = Phase::Optimizer;
+        } else if stacks::is_in_a_custom_backward(&call.stack) {
+            call.phase = Phase::Backward;
         }
         let call = self.trace.add_call(call);
         if !is_backward {
