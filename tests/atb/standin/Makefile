@@ -1,0 +1,10 @@
+# make -C tests/atb/standin OUT=/some/folder [ABI=0] [EXTRA=-fsanitize=address]
+ABI ?= 1
+FLAGS := -std=c++17 -Wall -Wextra -Werror -pthread -D_GLIBCXX_USE_CXX11_ABI=$(ABI) $(EXTRA)
+
+$(OUT)/decoder: main.cpp $(wildcard *.h) $(OUT)/libatb.so
+	$(CXX) $(FLAGS) $< -o $@ -L$(OUT) -latb '-Wl,-rpath,$$ORIGIN'
+
+$(OUT)/libatb.so: probe.cpp operation.cpp probe.h operation.h
+	mkdir -p $(OUT)
+	$(CXX) $(FLAGS) -shared -fPIC -Wl,-z,now probe.cpp operation.cpp -o $@
