@@ -26,7 +26,12 @@ static HELD: Mutex<Vec<(Process, PathBuf)>> = Mutex::new(Vec::new());
 pub struct Claim {
     root: PathBuf,
     folder: RankFolder,
-    _lock: Lock,
+    place: Place,
+}
+
+enum Place {
+    Steps { _lock: Lock },
+    Own(PathBuf),
 }
 
 impl Claim {
@@ -46,9 +51,22 @@ impl Claim {
                 root.display()
             );
         }
-        let claim = Self { root, folder, _lock: lock };
+        let claim = Self { root, folder, place: Place::Steps { _lock: lock } };
         claim.move_earlier_run_aside()?;
         Ok(claim)
+    }
+
+    /// A folder that has the pid in its name needs no lock. It can be left from before an `exec`, or from another container.
+    pub fn take_own(root: &Path, relative: &Path, rank: Rank) -> io::Result<Self> {
+        let path = root.join(relative);
+        if path.exists() {
+            let aside = first_aside(root, |aside| !aside.join(relative).exists()).join(relative);
+            create_folder(aside.parent().expect("it is inside the root"))?;
+            fs::rename(&path, &aside)?;
+            tracing::warn!("an earlier run is in the way: it was moved to {}", aside.display());
+        }
+        create_folder(&path)?;
+        Ok(Self { root: root.into(), folder: RankFolder::first(rank), place: Place::Own(path) })
     }
 
     pub fn rank(&self) -> Rank {
@@ -57,6 +75,10 @@ impl Claim {
 
     /// Creates this process's folder for `step`.
     pub fn create_step(&self, step: Step) -> io::Result<PathBuf> {
+        if let Place::Own(folder) = &self.place {
+            let path = folder.join(step.to_string());
+            return create_folder(&path).map(|()| path);
+        }
         let relative = Path::new(&layout::step_folder(step)).join(self.folder.to_string());
         let path = self.root.join(&relative);
         if path.exists() {
@@ -99,8 +121,7 @@ impl Claim {
                 .filter_map(|rank| RankFolder::parse(rank.file_name().to_str()?))
                 .any(|found| found.rank == self.rank())
         };
-        let mut candidates = (1..).map(|number| self.root.join(format!("earlier{number}")));
-        let aside = candidates.find(|aside| !holds_this_rank(aside)).expect("the numbers do not end");
+        let aside = first_aside(&self.root, |aside| !holds_this_rank(aside));
         for relative in relative_paths {
             let step = relative.parent().expect("a rank folder is inside a step");
             create_folder(&aside.join(step))?;
@@ -111,6 +132,10 @@ impl Claim {
         tracing::warn!("{why}: its {} was moved to {}", self.folder, aside.display());
         Ok(())
     }
+}
+
+fn first_aside(root: &Path, is_free: impl Fn(&PathBuf) -> bool) -> PathBuf {
+    (1..).map(|number| root.join(format!("earlier{number}"))).find(is_free).expect("the numbers do not end")
 }
 
 struct Lock {

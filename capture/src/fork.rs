@@ -21,6 +21,7 @@ impl Process {
         Self(FORKS.load(Ordering::Relaxed))
     }
 
+    #[inline]
     pub fn is_current(self) -> bool {
         self.0 == FORKS.load(Ordering::Relaxed)
     }

@@ -7,6 +7,7 @@
 mod claim;
 pub mod config;
 mod content;
+mod course;
 mod fork;
 mod memo;
 mod payloads;
@@ -20,7 +21,10 @@ pub mod wire;
 mod workers;
 mod writer;
 
-pub use select::CallHandle;
+pub use course::Tokens;
+pub use fork::Process;
+pub use select::{CallHandle, matches as name_matches};
 pub use session::Session;
 pub use step::CallSpec;
 pub use symbols::Symbols;
+pub use writer::private::write_file;

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tensortap_format::TensorView;
-use tensortap_format::entry::Content;
+use tensortap_format::entry::{Content, Payload};
 use tensortap_format::summary::hash_bytes;
 
 use crate::config::SummaryMode;
@@ -48,6 +48,21 @@ impl Memo {
         let hash = hash.or(content.summary.hash.filter(|_| view.contiguous().is_some())).unwrap_or_else(hash_memory);
         Self::insert(&mut self.generations.lock(), key, (hash, content.clone()));
         content
+    }
+
+    /// For memory that has no identity, such as a copy from a device. The digest of its bytes tells that it was met before.
+    pub fn describe_stored(&self, view: &TensorView, mode: SummaryMode, payload: Payload) -> Arc<Content> {
+        let describe = || Arc::new(Content { payload: Some(payload), ..content::describe(view, mode) });
+        if view.byte_len() < MIN_BYTES {
+            return describe();
+        }
+        let key = self.hasher.hash_one((payload, view.dtype(), view.shape(), mode));
+        let known = self.look_up(key).map(|(_, content)| content).filter(|content| content.payload == Some(payload));
+        known.unwrap_or_else(|| {
+            let content = describe();
+            Self::insert(&mut self.generations.lock(), key, (0, content.clone()));
+            content
+        })
     }
 
     fn look_up(&self, key: u64) -> Option<(u64, Arc<Content>)> {

@@ -1,6 +1,6 @@
 //! The producers' side of storing tensors: copy only what the dump does not hold yet.
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use tensortap_format::entry::Payload;
 use tensortap_format::{Digest, TensorView};
 
@@ -13,14 +13,15 @@ const MIN_SHARED_BYTES: usize = 16 << 10;
 #[derive(Default)]
 pub struct SentPayloads {
     this_step: HashSet<Digest>,
-    /// Those of `this_step` that the next step can link to.
-    lasting: HashSet<Digest>,
-    linkable: HashSet<Digest>,
+    /// What a step can link to, and how many steps ago each was last met.
+    linkable: HashMap<Digest, u32>,
 }
 
 impl SentPayloads {
-    pub fn for_next_step(self) -> Self {
-        Self { linkable: self.lasting, ..Self::default() }
+    pub fn for_next_step(mut self, weight_memory: u32) -> Self {
+        self.linkable.values_mut().for_each(|age| *age += 1);
+        self.linkable.retain(|_, age| *age <= weight_memory);
+        Self { linkable: self.linkable, ..Self::default() }
     }
 
     /// The caller holds a lock on `self` throughout, which keeps the chunks of two tensors apart in the queue.
@@ -28,13 +29,13 @@ impl SentPayloads {
         if !self.this_step.insert(digest) {
             return;
         }
-        if self.linkable.contains(&digest) {
-            self.lasting.insert(digest);
+        if let Some(age) = self.linkable.get_mut(&digest) {
+            *age = 0;
             return writer.send(Message::LinkPayload(digest));
         }
         let lifetime = if view.byte_len() < MIN_SHARED_BYTES { Lifetime::Step } else { lifetime };
         if lifetime != Lifetime::Step {
-            self.lasting.insert(digest);
+            self.linkable.insert(digest, 0);
         }
         let (dtype, shape, length) = (view.dtype(), view.shape().clone(), view.byte_len());
         writer.send(Message::BeginPayload(PayloadHead { digest, dtype, shape, length, lifetime }));

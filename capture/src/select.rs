@@ -188,7 +188,7 @@ fn sections(kind: Kind) -> impl Iterator<Item = Section> {
 }
 
 /// A part of the name, except that `layers.1` does not mean `layers.10`.
-fn matches(record: &str, pattern: &str) -> bool {
+pub fn matches(record: &str, pattern: &str) -> bool {
     let is_digit = |c: char| c.is_ascii_digit();
     let splits_a_number =
         |start: usize| pattern.ends_with(is_digit) && record[start + pattern.len()..].starts_with(is_digit);

@@ -9,9 +9,11 @@ use std::time::{Duration, SystemTime};
 use parking_lot::RwLock;
 use tensortap_format::TensorView;
 use tensortap_format::entry::{CallId, Entry, Header, Outcome, Rank, Step, Value};
+use tensortap_format::layout::ATB_LEVEL;
 
 use crate::claim::Claim;
 use crate::config::{Config, ConfigError, ConfigSource, spelling};
+use crate::course::{Course, Tokens};
 use crate::fork::Process;
 use crate::memo::Memo;
 use crate::payloads::SentPayloads;
@@ -24,6 +26,7 @@ use crate::writer::{Message, Writer};
 pub struct Session {
     process: Process,
     source: ConfigSource,
+    course: Course,
     first_config: Arc<Config>,
     opened_at: u64,
     symbols: Arc<Symbols>,
@@ -57,6 +60,21 @@ impl Session {
         Ok(Self::with_config(source, Arc::new(config), 0))
     }
 
+    /// A session whose steps are tokens. It may go back to an earlier one, where its calls' handles are still good.
+    pub fn for_tokens(config: Arc<Config>, tokens: Tokens) -> Self {
+        let mut session = Self::with_config(ConfigSource::default(), config, 0);
+        session.course = Course::Tokens(tokens);
+        session
+    }
+
+    /// For a session of tokens: the config from now on. The dump stays where it is.
+    pub fn set_config(&self, config: Arc<Config>) {
+        self.change(|state| {
+            self.end_step(state);
+            state.config = config;
+        });
+    }
+
     /// A new session with the same config and step number, for a forked child.
     pub fn reopen(&self) -> Self {
         Self::with_config(self.source.clone(), self.first_config.clone(), self.step().0)
@@ -83,6 +101,7 @@ impl Session {
         Self {
             process: Process::current(),
             source,
+            course: Course::Training,
             first_config: config,
             opened_at: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_nanos() as u64),
             symbols: Arc::new(Symbols::new()),
@@ -182,7 +201,12 @@ impl Session {
     }
 
     pub fn begin(&self, spec: CallSpec) -> CallHandle {
-        if self.is_recording() { self.in_step(|step| step.begin(spec)) } else { CallHandle::default() }
+        if self.is_recording() { self.in_step(|step| step.begin(spec, true)) } else { CallHandle::default() }
+    }
+
+    /// Begins a call that the hook leaves out, and that is there only to keep the hierarchy whole.
+    pub fn begin_unselected(&self, spec: CallSpec) -> CallHandle {
+        self.in_step(|step| step.begin(spec, false))
     }
 
     /// Reads the values that `call` wants before it returns. With an outcome, the call ends.
@@ -248,14 +272,14 @@ impl Session {
         // Claimed even if nothing is selected: what an earlier run left must not pass for this run's.
         let claim = match state.claim.clone().filter(|claim| claim.rank() == state.rank) {
             Some(claim) => claim,
-            None => state.claim.insert(Arc::new(Claim::take(&self.first_config.dump_path, state.rank)?)).clone(),
+            None => state.claim.insert(Arc::new(self.claim(state.rank)?)).clone(),
         };
         if !state.selects(self.step()) {
             return Ok(());
         }
         let writer = match state.writer.clone() {
             Some(writer) => writer,
-            None => state.writer.insert(Arc::new(Writer::spawn(&config, self.symbols.clone())?)).clone(),
+            None => state.writer.insert(Arc::new(Writer::spawn(&config, &self.course, self.symbols.clone())?)).clone(),
         };
         if writer.is_out_of_budget() {
             return Ok(());
@@ -267,17 +291,25 @@ impl Session {
             host: rustix::system::uname().nodename().to_string_lossy().into(),
             pid: std::process::id(),
             opened_at: self.opened_at,
-            level: spelling(config.level),
+            level: self.course.tokens().map_or_else(|| spelling(config.level), |_| ATB_LEVEL.into()),
             task: spelling(config.task),
-            filtered: config.is_filtered(),
+            filtered: config.is_filtered() || self.course.tokens().is_some_and(|tokens| tokens.filtered),
             writer_version: env!("CARGO_PKG_VERSION").into(),
         };
         let sent = std::mem::take(&mut state.sent);
         let sent = if writer.take_payload_loss() { SentPayloads::default() } else { sent };
         writer.send_now(Message::BeginStep(Box::new(header), claim));
-        state.open =
-            Some(OpenStep::new(config, writer, self.symbols.clone(), state.memo.clone(), state.next_call, sent));
+        let (symbols, memo) = (self.symbols.clone(), state.memo.clone());
+        state.open = Some(OpenStep::new(config, &self.course, writer, symbols, memo, state.next_call, sent));
         Ok(())
+    }
+
+    fn claim(&self, rank: Rank) -> io::Result<Claim> {
+        let root = &self.first_config.dump_path;
+        match self.course.tokens().and_then(|tokens| tokens.folder.as_ref()) {
+            Some(folder) => Claim::take_own(root, folder, rank),
+            None => Claim::take(root, rank),
+        }
     }
 
     fn end_step(&self, state: &mut State) {
@@ -290,7 +322,7 @@ impl Session {
                 tracing::warn!("nothing was recorded in step {}: no call ran while capture was on", self.step());
             }
         }
-        (state.next_call, state.sent) = (ended.next_call, ended.sent);
+        (state.next_call, state.sent) = (ended.next_call, ended.sent.for_next_step(self.course.weight_memory()));
         state.recorded_steps += 1;
     }
 

@@ -9,6 +9,7 @@ use tensortap_format::{DType, Section, TensorView};
 
 use crate::config::{Config, Level};
 use crate::content;
+use crate::course::Course;
 use crate::memo::Memo;
 use crate::payloads::{SentPayloads, stored_form};
 use crate::select::{CallHandle, Selector};
@@ -51,6 +52,8 @@ struct Calls {
 struct Storing {
     sent: SentPayloads,
     parameter_storages: HashSet<u64>,
+    /// Weights come as plain inputs. The other inputs were outputs first, and are stored as those.
+    inputs_are_weights: bool,
 }
 
 /// What the session needs of a step that has ended.
@@ -64,21 +67,24 @@ pub struct EndedStep {
 impl OpenStep {
     pub fn new(
         config: Arc<Config>,
+        course: &Course,
         writer: Arc<Writer>,
         symbols: Arc<Symbols>,
         memo: Arc<Memo>,
-        first_call: CallId,
+        next_call: CallId,
         sent: SentPayloads,
     ) -> Self {
         let selector = Selector::new(config.clone());
         let calls = Calls {
-            next: first_call,
+            next: next_call,
             ordinals: HashMap::default(),
             selector,
             selected: 0,
             told_of_stale_gradients: false,
         };
-        let storing = Storing { sent, parameter_storages: HashSet::default() };
+        let is_token = course.tokens().is_some();
+        let storing = Storing { sent, parameter_storages: HashSet::default(), inputs_are_weights: is_token };
+        let first_call = if is_token { CallId(1) } else { next_call };
         Self { config, writer, symbols, memo, first_call, calls: Mutex::new(calls), storing: Mutex::new(storing) }
     }
 
@@ -87,7 +93,7 @@ impl OpenStep {
         let calls = self.calls.into_inner();
         EndedStep {
             next_call: calls.next,
-            sent: self.storing.into_inner().sent.for_next_step(),
+            sent: self.storing.into_inner().sent,
             unmatched: calls.selector.unmatched().to_vec(),
             selected_calls: calls.selected,
         }
@@ -101,7 +107,7 @@ impl OpenStep {
         self.level_admits(call.kind) && calls.selector.clone().begin(&mut call, parent, &self.symbols).wants_any()
     }
 
-    pub fn begin(&self, spec: CallSpec) -> CallHandle {
+    pub fn begin(&self, spec: CallSpec, is_wanted: bool) -> CallHandle {
         if !self.level_admits(spec.kind) {
             return CallHandle::default();
         }
@@ -128,6 +134,7 @@ impl OpenStep {
         *ordinal = ordinal.wrapping_add(1);
         calls.next.0 += 1;
         let handle = calls.selector.begin(&mut call, spec.parent, &self.symbols);
+        call.selected &= is_wanted;
         calls.selected += u64::from(call.selected || handle.wants_any());
         if !call.selected && matches!(call.kind, Kind::Operator | Kind::Collective) {
             return CallHandle::default();
@@ -173,10 +180,14 @@ impl OpenStep {
         let storage = if let Data::Tensor(_, traits) = &data { traits.storage } else { 0 };
         let data = data.map_content(|view| {
             let view = content::sliced(view, &self.config.slices);
-            let mut content =
-                self.memo.describe(&view, self.config.summary_mode, storage, role == Role::Output && call.writes());
-            if call.saves(role) && self.writer.takes_payloads() {
-                let (stored, payload) = stored_form(view, call.is_operator());
+            let saves = call.saves(role) && self.writer.takes_payloads();
+            let stored = saves.then(|| stored_form(view.clone(), call.is_operator()));
+            let mode = self.config.summary_mode;
+            let mut content = match &stored {
+                Some((_, payload)) if storage == 0 => self.memo.describe_stored(&view, mode, *payload),
+                _ => self.memo.describe(&view, mode, storage, role == Role::Output && call.writes()),
+            };
+            if let Some((stored, payload)) = stored {
                 let mut storing = self.storing.lock();
                 let lifetime = storing.lifetime(role, storage);
                 storing.sent.send(&self.writer, &stored, payload.digest, lifetime);
@@ -202,6 +213,7 @@ impl Storing {
                 self.parameter_storages.insert(storage);
                 Lifetime::Weight
             }
+            Role::Input if self.inputs_are_weights => Lifetime::Weight,
             _ if storage == 0 || !self.parameter_storages.contains(&storage) => Lifetime::Step,
             Role::Output => Lifetime::UpdatedWeight,
             _ => Lifetime::Weight,

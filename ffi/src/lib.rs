@@ -4,6 +4,8 @@
 
 #![allow(non_camel_case_types, clippy::missing_safety_doc)]
 
+/// cbindgen:ignore
+mod atb;
 mod binding;
 mod boundary;
 mod cxx;

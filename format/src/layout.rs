@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::entry::{Rank, Step};
 
 pub const LOG_FILE: &str = "records.ttlog";
+/// The level in the header of a token of ATB's operations.
+pub const ATB_LEVEL: &str = "atb";
 
 /// The name that a file has once zstd has packed it.
 pub fn packed(path: &Path) -> PathBuf {

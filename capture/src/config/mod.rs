@@ -136,13 +136,13 @@ impl ConfigSource {
         Config::from_table(Table::new(keys))
     }
 
-    pub(crate) fn modified(&self) -> Option<(SystemTime, u64)> {
+    pub fn modified(&self) -> Option<(SystemTime, u64)> {
         let metadata = self.file.as_ref()?.metadata().ok()?;
         Some((metadata.modified().ok()?, metadata.len()))
     }
 }
 
-fn read_object(path: &Path) -> Result<Map<String, Json>, ConfigError> {
+pub fn read_object(path: &Path) -> Result<Map<String, Json>, ConfigError> {
     let unreadable = |cause: String| ConfigError::Unreadable { path: path.into(), cause };
     if path.metadata().is_ok_and(|metadata| metadata.len() > MAX_FILE_BYTES) {
         return Err(unreadable("it is larger than 16 MiB".into()));

@@ -38,9 +38,19 @@ struct Window {
 
 impl GrowingFile {
     pub fn create(path: PathBuf) -> io::Result<Self> {
-        let file = file_options().create_new(true).open(&path)?;
+        Ok(Self::new(file_options().create_new(true).open(&path)?, path, 0))
+    }
+
+    /// Goes on with a finished file of this process, from `length`.
+    pub fn reopen(path: PathBuf, length: u64) -> io::Result<Self> {
+        let file = file_options().open(&path)?;
+        file.set_len(length)?;
+        Ok(Self::new(file, path, length))
+    }
+
+    fn new(file: File, path: PathBuf, length: u64) -> Self {
         let may_map = fstatfs(&file).is_ok_and(|system| KEEP_RESERVATIONS.contains(&(system.f_type as u32)));
-        Ok(Self { file, path, length: 0, window: None, may_map })
+        Self { file, path, length, window: None, may_map }
     }
 
     pub fn len(&self) -> u64 {
@@ -123,8 +133,9 @@ impl FinishedFile {
     pub fn share_into(&mut self, folder: &Path) -> io::Result<u64> {
         let path = folder.join(self.path.file_name().expect("a file has a name"));
         let mut added = 0;
-        // The link fails if the earlier step was deleted, or the file system has no links.
-        if fs::hard_link(&self.path, &path).is_err() {
+        // A token that is returned to may have it already. The link fails if the earlier step was deleted,
+        // or the file system has no links.
+        if !path.exists() && fs::hard_link(&self.path, &path).is_err() {
             let mut copy = file_options().create_new(true).open(&path)?;
             self.file.rewind()?;
             added = io::copy(&mut self.file, &mut copy)?;

@@ -32,17 +32,38 @@ pub struct StepLog {
     content_count: u32,
 }
 
+/// Where a log can go on: just before its `End`.
+#[derive(Clone, Copy)]
+pub struct Bookmark {
+    length: u64,
+    content_count: u32,
+}
+
 impl StepLog {
     /// The header is written at once and outside the budget, so that even an empty step says what it is.
     pub fn create(folder: &Path, header: &Entry, symbols: Arc<Symbols>) -> io::Result<Self> {
         let mut file = GrowingFile::create(folder.join(layout::LOG_FILE))?;
-        let mut batch = Vec::with_capacity(2 * BATCH_BYTES);
+        let mut batch = Vec::new();
         log::write_preamble(&mut batch);
         log::write_entry(header, &mut batch);
         file.append(&batch)?;
-        batch.clear();
+        Ok(Self::new(file, symbols, 0))
+    }
+
+    /// Takes the `End` off a log that was left unpacked. That needs no room, so a full disk cannot leave it looking whole.
+    pub fn resume(folder: &Path, bookmark: Bookmark, symbols: Arc<Symbols>) -> io::Result<Self> {
+        let file = GrowingFile::reopen(folder.join(layout::LOG_FILE), bookmark.length)?;
+        Ok(Self::new(file, symbols, bookmark.content_count))
+    }
+
+    fn new(file: GrowingFile, symbols: Arc<Symbols>, content_count: u32) -> Self {
         let (texts, frames, contents) = Default::default();
-        Ok(Self { file, symbols, batch, texts, frames, contents, content_count: 0 })
+        Self { file, symbols, batch: Vec::with_capacity(2 * BATCH_BYTES), texts, frames, contents, content_count }
+    }
+
+    /// Good only when everything added has been written.
+    pub fn bookmark(&self) -> Bookmark {
+        Bookmark { length: self.file.len(), content_count: self.content_count }
     }
 
     pub fn add(&mut self, entry: &Entry) {
@@ -75,12 +96,15 @@ impl StepLog {
     }
 
     /// Drops what is unwritten, and ends the log with `last`, outside the budget.
-    pub fn seal(mut self, last: &[Entry], budget: &mut Budget) -> io::Result<()> {
+    pub fn seal(mut self, last: &[Entry], pack: bool, budget: &mut Budget) -> io::Result<()> {
         self.batch.clear();
         last.iter().for_each(|entry| log::write_entry(entry, &mut self.batch));
         let ended = self.file.append(&self.batch);
         let length = self.file.len();
-        budget.pack(self.file.finish(length)?);
+        let finished = self.file.finish(length)?;
+        if pack {
+            budget.pack(finished);
+        }
         ended
     }
 

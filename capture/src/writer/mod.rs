@@ -19,6 +19,7 @@ use tensortap_format::{DType, Digest, Shape};
 
 use crate::claim::Claim;
 use crate::config::Config;
+use crate::course::Course;
 use crate::queue::{Producer, queue};
 use crate::symbols::Symbols;
 
@@ -32,7 +33,7 @@ pub enum Message {
     /// Its bytes follow, with no other payload in between.
     BeginPayload(PayloadHead),
     PayloadBytes(Vec<u8>),
-    /// The step before stored this payload.
+    /// An earlier step stored this payload.
     LinkPayload(Digest),
     EndStep,
     /// Dropped once everything before it is in the files.
@@ -72,10 +73,10 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn spawn(config: &Config, symbols: Arc<Symbols>) -> io::Result<Self> {
+    pub fn spawn(config: &Config, course: &Course, symbols: Arc<Symbols>) -> io::Result<Self> {
         let (end, consumer) = queue(config.queue_bytes);
         let troubles = Arc::new(Troubles::default());
-        let files = thread::Files::new(config, symbols, troubles.clone());
+        let files = thread::Files::new(config, course, symbols, troubles.clone());
         let thread = std::thread::Builder::new().name("tensortap".into()).spawn(move || files.serve(consumer))?;
         Ok(Self { queue: end.attach(thread.thread().clone()), troubles, thread: Some(thread) })
     }

@@ -1,14 +1,31 @@
 //! Dumps hold training data, so nothing in them is readable by everyone.
 
-use std::fs::{DirBuilder, OpenOptions};
-use std::io;
+use std::fs::{self, DirBuilder, OpenOptions};
+use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
+
+use super::thread::block_signals;
 
 pub fn create_folder(path: &Path) -> io::Result<()> {
     let create = || DirBuilder::new().recursive(true).mode(0o750).create(path);
     // Another rank that clears out an earlier run may remove the emptied parent in between.
     create().or_else(|_| create())
+}
+
+/// Writes a small file whole or not at all. It takes a thread, so that a file size limit cannot kill the host.
+pub fn write_file(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    let partial = path.with_extension("partial");
+    let write = || {
+        block_signals();
+        path.parent().map(create_folder).transpose()?;
+        file_options().create(true).truncate(true).open(&partial)?.write_all(bytes)?;
+        fs::rename(&partial, path)
+    };
+    let written = std::thread::scope(|scope| {
+        std::thread::Builder::new().spawn_scoped(scope, write)?.join().expect("writing does not panic")
+    });
+    written.inspect_err(|_| _ = fs::remove_file(&partial))
 }
 
 pub fn file_options() -> OpenOptions {

@@ -1,25 +1,41 @@
 //! The writer thread's loop, and what it does when a write fails.
 
 use std::io;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use crossbeam_channel::TryRecvError;
+use foldhash::HashMap;
 use tensortap_format::Digest;
 use tensortap_format::entry::{Entry, Header, Location, Step};
+use tensortap_format::layout::SegmentId;
 
 use super::budget::{Budget, Spent};
-use super::log::StepLog;
+use super::log::{Bookmark, StepLog};
 use super::store::{Inheritance, PayloadStore};
 use super::{Message, Troubles};
 use crate::claim::Claim;
 use crate::config::Config;
+use crate::course::Course;
 use crate::queue::Consumer;
 use crate::symbols::Symbols;
 
 type Stored = io::Result<Option<(Digest, Location)>>;
 
+/// A server never says that a token is over, and is usually killed. So after this many idle naps the token's
+/// files are made whole. If more comes, they are opened again.
+const NAPS_BEFORE_ENDING_A_TOKEN: u32 = 10;
+
+/// A token that was ended and can be added to.
+struct Resumable {
+    folder: PathBuf,
+    next_segment: SegmentId,
+    log: Bookmark,
+}
+
 pub struct Files {
+    course: Course,
     symbols: Arc<Symbols>,
     troubles: Arc<Troubles>,
     compress: bool,
@@ -27,6 +43,10 @@ pub struct Files {
     step: Step,
     /// A step gets its folder with its first record, so a last `step()` leaves no empty one.
     announced: Option<(Box<Header>, Arc<Claim>)>,
+    /// Whether the announced step is yet to be opened.
+    is_pending: bool,
+    /// `None` for a token that a failure ended. Its log says that the rest is missing.
+    ended_tokens: HashMap<Step, Option<Resumable>>,
     open: Option<(StepLog, PayloadStore)>,
     inheritance: Inheritance,
     /// Each kind of failure is logged once.
@@ -34,14 +54,17 @@ pub struct Files {
 }
 
 impl Files {
-    pub fn new(config: &Config, symbols: Arc<Symbols>, troubles: Arc<Troubles>) -> Self {
+    pub fn new(config: &Config, course: &Course, symbols: Arc<Symbols>, troubles: Arc<Troubles>) -> Self {
         Self {
+            course: course.clone(),
             symbols,
             troubles,
             compress: config.compress_tensors,
             budget: Budget::new(config.max_bytes),
             step: Step(0),
             announced: None,
+            is_pending: false,
+            ended_tokens: HashMap::default(),
             open: None,
             inheritance: Inheritance::default(),
             told: Vec::new(),
@@ -50,16 +73,22 @@ impl Files {
 
     pub fn serve(mut self, queue: Consumer<Message>) {
         block_signals();
+        let mut naps = 0;
         loop {
             let message = match queue.try_receive() {
                 Ok(message) => Some(message),
                 Err(TryRecvError::Empty) if self.open.is_some() => {
                     self.write_log();
+                    if naps == NAPS_BEFORE_ENDING_A_TOKEN {
+                        self.end_idle_token();
+                    }
+                    naps = naps.saturating_add(1);
                     queue.nap();
                     continue;
                 }
                 Err(_) => queue.receive(),
             };
+            naps = 0;
             match message {
                 None | Some(Message::Exit) => return,
                 Some(message) => self.handle(message, &queue),
@@ -71,13 +100,14 @@ impl Files {
     }
 
     fn handle(&mut self, message: Message, queue: &Consumer<Message>) {
-        if matches!(message, Message::Entry(_))
-            && let Some((header, claim)) = self.announced.take()
+        if !matches!(message, Message::BeginStep(..) | Message::EndStep | Message::Flush(_))
+            && std::mem::take(&mut self.is_pending)
+            && let Some((header, claim)) = self.announced.clone()
         {
             self.begin_step(header, &claim);
         }
         match message {
-            Message::BeginStep(header, claim) => self.announced = Some((header, claim)),
+            Message::BeginStep(header, claim) => (self.announced, self.is_pending) = (Some((header, claim)), true),
             Message::Entry(entry) => self.add(&entry),
             Message::Values(call, values, outcome) => {
                 if let Some((log, _)) = &mut self.open {
@@ -102,19 +132,44 @@ impl Files {
     }
 
     fn begin_step(&mut self, header: Box<Header>, claim: &Claim) {
-        self.step = header.step;
+        if std::mem::replace(&mut self.step, header.step) != header.step || self.course.tokens().is_none() {
+            self.inheritance.age(self.course.weight_memory());
+        }
         if self.troubles.out_of_budget.load(Ordering::Relaxed) {
             return;
         }
-        let opened = claim.create_step(self.step).and_then(|folder| {
-            let log = StepLog::create(&folder, &Entry::Header(header), self.symbols.clone())?;
-            Ok((log, PayloadStore::new(folder, self.step, self.compress, std::mem::take(&mut self.inheritance))))
-        });
+        let opened = self.open_files(header, claim);
         self.open = opened.inspect_err(|error| self.tell(&format!("nothing could be written: {error}"))).ok();
         self.troubles.lost_payloads.fetch_or(self.open.is_none(), Ordering::Relaxed);
         // Producers may have run ahead into this step while payloads were refused, so a refusal lasts.
         if !self.takes_payloads() {
             self.add(&Entry::Gap("tensors were not stored, after a failure in an earlier step".into()));
+        }
+    }
+
+    fn open_files(&mut self, header: Box<Header>, claim: &Claim) -> io::Result<(StepLog, PayloadStore)> {
+        let symbols = self.symbols.clone();
+        let earlier = self.course.tokens().and_then(|_| self.ended_tokens.insert(self.step, None));
+        let (log, folder, first_segment) = match earlier {
+            Some(None) => return Err(io::Error::other("an earlier failure closed its files")),
+            Some(Some(token)) if token.folder.exists() => {
+                (StepLog::resume(&token.folder, token.log, symbols)?, token.folder, token.next_segment)
+            }
+            earlier => {
+                let folder = claim.create_step(self.step)?;
+                let mut log = StepLog::create(&folder, &Entry::Header(header), symbols)?;
+                let removed = earlier.flatten().map(|token| token.next_segment);
+                removed.inspect(|_| log.add(&Entry::Gap("its first part was removed while the program ran".into())));
+                (log, folder, removed.unwrap_or(SegmentId { step: self.step, number: 0 }))
+            }
+        };
+        Ok((log, PayloadStore::new(folder, first_segment, self.compress, std::mem::take(&mut self.inheritance))))
+    }
+
+    fn end_idle_token(&mut self) {
+        if self.course.tokens().is_some() && self.open.as_ref().is_some_and(|(_, store)| store.is_between_payloads()) {
+            self.end_step(None);
+            self.is_pending = true;
         }
     }
 
@@ -155,12 +210,17 @@ impl Files {
 
     fn end_step(&mut self, gap: Option<String>) {
         let Some((log, store)) = self.open.take() else { return };
+        let ((folder, next_segment), bookmark) = (store.place(), log.bookmark());
         let (inheritance, sealed) = store.finish(&mut self.budget);
         self.inheritance = inheritance;
         let gap = gap.or(sealed.err().map(|error| format!("a file of tensors could not be finished: {error}")));
         gap.iter().for_each(|why| self.tell(why));
+        let is_token = self.course.tokens().is_some();
+        if is_token && gap.is_none() {
+            self.ended_tokens.insert(self.step, Some(Resumable { folder, next_segment, log: bookmark }));
+        }
         let last: Vec<_> = gap.map(Entry::Gap).into_iter().chain([Entry::End]).collect();
-        if let Err(error) = log.seal(&last, &mut self.budget) {
+        if let Err(error) = log.seal(&last, !is_token, &mut self.budget) {
             self.tell(&format!("its log could not be finished: {error}"));
         }
     }
@@ -174,7 +234,7 @@ impl Files {
 }
 
 /// The host's signals are for the host's threads, and a file size limit must not kill it with SIGXFSZ.
-fn block_signals() {
+pub fn block_signals() {
     let mut all = std::mem::MaybeUninit::uninit();
     // SAFETY: `sigfillset` initialises the set before `pthread_sigmask` reads it.
     unsafe {

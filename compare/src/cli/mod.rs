@@ -3,6 +3,7 @@
 mod compare;
 mod dump;
 mod export;
+mod llm;
 mod msprobe;
 mod serve;
 mod show;
@@ -35,6 +36,8 @@ struct Cli {
 enum Command {
     Dump(dump::Flags),
     Compare(Box<compare::Flags>),
+    #[command(subcommand)]
+    Llm(llm::Command),
     Show(show::Flags),
     Export(export::Flags),
     #[command(hide = true)]
@@ -69,6 +72,7 @@ pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
     let result = match Cli::parse_from(arguments).command {
         Command::Dump(flags) => dump::run(flags),
         Command::Compare(flags) => compare::run(*flags, &mut out),
+        Command::Llm(command) => llm::run(command, &mut out),
         Command::Show(flags) => show::run(flags, &mut out),
         Command::Export(flags) => export::run(flags, &mut out),
         Command::Serve(flags) => serve::run(flags, &mut out),
@@ -89,7 +93,7 @@ fn respelled(arguments: impl Iterator<Item = OsString>) -> impl Iterator<Item = 
         is_ours &= argument != "--";
         let text = argument.to_str().filter(|_| is_ours).unwrap_or_default();
         let (flag, value) = text.split_at(text.find('=').unwrap_or(text.len()));
-        let long = SPELLINGS.iter().find(|(short, _)| *short == flag);
+        let long = SPELLINGS.iter().chain(llm::spellings()).find(|(short, _)| *short == flag);
         long.map(|(_, long)| format!("{long}{value}").into()).unwrap_or(argument)
     })
 }

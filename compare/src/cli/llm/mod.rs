@@ -1,0 +1,25 @@
+//! `tensortap llm`, with the flags of `msit llm`.
+
+mod dump;
+mod preload;
+
+use std::io::Write;
+
+use super::Status;
+use crate::Result;
+
+/// Capture and compare ATB and MindIE models, as `msit llm` does
+#[derive(clap::Subcommand)]
+pub enum Command {
+    Dump(dump::Flags),
+}
+
+pub fn spellings() -> impl Iterator<Item = &'static (&'static str, &'static str)> {
+    [dump::SPELLINGS].into_iter().flatten()
+}
+
+pub fn run(command: Command, out: &mut dyn Write) -> Result<Status> {
+    match command {
+        Command::Dump(flags) => dump::run(flags, out),
+    }
+}
