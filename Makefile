@@ -25,8 +25,8 @@ lint: $(VENV)/.test
 test-rust:
 	cargo test --locked
 
-test-python: $(VENV)/.test install
-	$(BIN)/pytest -n 2 --dist loadfile
+test-python: $(VENV)/.test $(VENV)/.peer install
+	MSPROBE_LIBRARIES=$(abspath $(VENV))/peer/msprobe/lib $(BIN)/pytest -n 2 --dist loadfile
 
 test-torch: $(OLDER_TORCH:%=test-torch-%)
 
@@ -49,6 +49,11 @@ install: $(VENV)/.pip
 $(VENV)/.pip:
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet uv
+	touch $@
+
+# msprobe's ATB probe, which the tests check ours against. It is not importable from there.
+$(VENV)/.peer: $(VENV)/.pip
+	$(BIN)/uv pip install --quiet --python $(VENV) --no-deps --target $(VENV)/peer mindstudio-probe==26.2.0
 	touch $@
 
 $(VENV)/.demo $(VENV)/.test: $(VENV)/.%: $(VENV)/.pip pyproject.toml

@@ -1,3 +1,4 @@
+import fcntl
 import json
 import os
 import subprocess
@@ -8,6 +9,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
+# As a shared library, AddressSanitizer would refuse to come after a preloaded one.
+SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-static-libasan"]
 # Two test processes share the cores, and an OpenMP pool does not survive a fork.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
@@ -18,6 +21,23 @@ sys.path.insert(0, str(ROOT / "tests"))
 @pytest.fixture(autouse=True)
 def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory):
+    """Builds a program on the stand-in for libatb, once for all test processes, and returns its path."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+
+    def build(program="decoder", abi=1, sanitized=False):
+        out = shared / f"atb-abi{abi}{'-sanitized' * sanitized}"
+        variables = [f"OUT={out}", f"ABI={abi}", f"EXTRA={' '.join(SANITIZERS * sanitized)}"]
+        with out.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            subprocess.run(["make", "-sC", ROOT / "tests/atb/standin", *variables, out / program], check=True)
+        return out / program
+
+    return build
 
 
 @pytest.fixture

@@ -1,21 +1,22 @@
 import os
+import re
 import subprocess
 from pathlib import Path
 
 import pytest
 import tensortap
-from conftest import ROOT
+from conftest import ROOT, SANITIZERS
 from models import config_file, names
 
 LIBRARY = next(Path(tensortap.__file__).parent.glob("libtensortap*.so"))
 
 
-def build(source, *flags, link=True):
+def build(source, link=True):
     Path("libtensortap.so").symlink_to(LIBRARY)
     compiler = ["c++", "-std=c++17"] if source.endswith(".cpp") else ["cc", "-std=c11"]
     linking = ["-L.", "-ltensortap", f"-Wl,-rpath,{Path.cwd()}"] if link else []
     warnings = ["-Wall", "-Wextra", "-Werror", "-pthread", f"-I{ROOT / 'include'}"]
-    subprocess.run([*compiler, *warnings, ROOT / source, "-o", "program", *flags, *linking], check=True)
+    subprocess.run([*compiler, *warnings, ROOT / source, "-o", "program", *SANITIZERS, *linking], check=True)
 
 
 def run(*arguments, **environment):
@@ -72,15 +73,24 @@ def test_python_uses_the_preloaded_copy(python):
     assert python(source, env={**os.environ, "LD_PRELOAD": str(copy)}).stdout == "False\n"
 
 
-def test_the_library_exports_only_its_own_names():
-    symbols = subprocess.run(["nm", "-D", "--defined-only", LIBRARY], capture_output=True, text=True, check=True)
-    exported = [line.split()[-1] for line in symbols.stdout.splitlines()]
-    assert "tensortap_record" in exported and all(name.startswith("tensortap_") for name in exported)
+def exported(library):
+    symbols = subprocess.run(["nm", "-D", "--defined-only", library], capture_output=True, text=True, check=True)
+    return {line.split()[-1] for line in symbols.stdout.splitlines()}
+
+
+def test_the_library_exports_only_its_own_names_and_the_hooks_of_atb_and_cann(stand_in):
+    libatbs = [stand_in(abi=0, sanitized=True).with_name("libatb.so"), stand_in().with_name("libatb.so")]
+    probes = {name for name in set.union(*map(exported, libatbs)) if re.match("_ZN3atb5Probe[1-9]|_ZN9atb_speed", name)}
+    probes -= {name for name in probes if name.startswith("_ZN3atb5Probe6Tensor")}
+    ours = exported(LIBRARY)
+    assert len(probes) == 17 + 2 * 13 and probes <= ours and "tensortap_record" in ours
+    allowed = r"tensortap_|_ZN3Adx\d+Adump|_ZN2op\d+Add(In|Out)putTensor|_Z19InitL2Phase|_Z19CommonOpExecutorRun"
+    assert [name for name in ours - probes if not re.match(allowed, name)] == []
 
 
 @pytest.fixture
 def awkward():
-    build("tests/c/awkward.c", "-fsanitize=address,undefined")
+    build("tests/c/awkward.c")
     return run
 
 

@@ -201,12 +201,7 @@ impl Session {
     }
 
     pub fn begin(&self, spec: CallSpec) -> CallHandle {
-        if self.is_recording() { self.in_step(|step| step.begin(spec, true)) } else { CallHandle::default() }
-    }
-
-    /// Begins a call that the hook leaves out, and that is there only to keep the hierarchy whole.
-    pub fn begin_unselected(&self, spec: CallSpec) -> CallHandle {
-        self.in_step(|step| step.begin(spec, false))
+        if self.is_recording() { self.in_step(|step| step.begin(spec)) } else { CallHandle::default() }
     }
 
     /// Reads the values that `call` wants before it returns. With an outcome, the call ends.

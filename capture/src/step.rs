@@ -29,6 +29,8 @@ pub struct CallSpec {
     pub definition: FrameId,
     pub compute: Option<DType>,
     pub recomputed: bool,
+    /// The hook will record nothing of it, and begins it only to keep the hierarchy whole.
+    pub left_out: bool,
 }
 
 pub struct OpenStep {
@@ -107,7 +109,7 @@ impl OpenStep {
         self.level_admits(call.kind) && calls.selector.clone().begin(&mut call, parent, &self.symbols).wants_any()
     }
 
-    pub fn begin(&self, spec: CallSpec, is_wanted: bool) -> CallHandle {
+    pub fn begin(&self, spec: CallSpec) -> CallHandle {
         if !self.level_admits(spec.kind) {
             return CallHandle::default();
         }
@@ -134,7 +136,7 @@ impl OpenStep {
         *ordinal = ordinal.wrapping_add(1);
         calls.next.0 += 1;
         let handle = calls.selector.begin(&mut call, spec.parent, &self.symbols);
-        call.selected &= is_wanted;
+        call.selected &= !spec.left_out;
         calls.selected += u64::from(call.selected || handle.wants_any());
         if !call.selected && matches!(call.kind, Kind::Operator | Kind::Collective) {
             return CallHandle::default();

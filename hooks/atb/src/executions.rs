@@ -140,10 +140,10 @@ impl Call {
             name: intern(operation.0).unwrap_or_default(),
             class: intern(operation.class()).unwrap_or_default(),
             parent,
+            left_out: !is_wanted,
             ..CallSpec::default()
         };
-        let handle = if is_wanted { session.begin(spec) } else { session.begin_unselected(spec) };
-        let mut call = Self { handle, has_run: false, has_returned: false };
+        let mut call = Self { handle: session.begin(spec), has_run: false, has_returned: false };
         // Nothing will tell when such a call is over.
         if !is_wanted || !selection.wants_after() {
             call.finish(session);

@@ -102,6 +102,7 @@ impl Tap {
             definition: FrameId(definition),
             compute: compute.and_then(|dtype| self.torch.dtype(&dtype)),
             recomputed,
+            left_out: false,
         };
         self.session.begin(&call).0
     }

@@ -1,6 +1,7 @@
 // decoder [OPTION...] [ACTION...] runs the small Llama, and prints the logits' norm and argmax for each pass.
 //
-// Options: --w8a8, --wrong-scale LAYER, --factor F, --layers N, --device D, --cann 80|83|91, --save-weights FILE
+// Options: --w8a8, --wrong-scale LAYER, --factor F, --layers N, --device D, --cann 80|83|91, --save-weights FILE,
+//   --hold COMMAND
 // Actions, "prefill decode decode decode" if none is given:
 //   prefill, decode   one pass
 //   forever           decode passes without end
@@ -37,6 +38,7 @@ int main(int, char **arguments) {
         else if (word == "--device") runtime.device = atoi(*++arguments);
         else if (word == "--cann") runtime.version = atoi(*++arguments);
         else if (word == "--save-weights") weightsFile = *++arguments;
+        else if (word == "--hold") hold = *++arguments;
         else actions.push_back(word);
     }
     if (actions.empty()) actions = {"prefill", "decode", "decode", "decode"};

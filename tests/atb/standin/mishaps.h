@@ -10,12 +10,17 @@
 namespace atb_speed {
 inline std::atomic<int> launchesLeft;
 inline void (*plannedMishap)();
+// A shell command to wait for just before the mishap.
+inline const char *hold;
 
 inline void plan(void (*mishap)()) {
+    // The second layer is then running.
     launchesLeft = 20;
     plannedMishap = mishap;
     runtime.afterLaunch = [] {
-        if (--launchesLeft == 0) plannedMishap();
+        if (--launchesLeft != 0) return;
+        if (hold && system(hold) != 0) abort();
+        plannedMishap();
     };
 }
 
