@@ -58,7 +58,7 @@ def _capture(library: Path, scratch: Path, task: str) -> Cost:
 def _print_gates(title: str, printed: str) -> None:
     for fields in (line.split() for line in printed.splitlines()):
         if len(fields) == 3:
-            print(f"{title:22}{fields[0]:28}{fields[1]:>7} ns, {fields[2]} allocations in {GATE_ROUNDS} calls")
+            print(f"{title:24}{fields[0]:28}{fields[1]:>7} ns, {fields[2]} allocations in {GATE_ROUNDS} calls")
 
 
 def main() -> None:
@@ -77,8 +77,11 @@ def main() -> None:
             )
             for tool, cost in zip(libraries, [ours, peer]):
                 seconds, cpu_seconds, mebibytes, files = cost
-                print(f"{task:11}{tool:10}{seconds:6.2f} s, {cpu_seconds:5.2f} s CPU, {mebibytes:6.1f} MiB, {files} files")
-            print(f"{task:11}{peer.seconds / ours.seconds:.1f} times faster, {ours.mebibytes / peer.mebibytes:.2f} of the disk")
+                print(
+                    f"{task:11}{tool:10}{seconds:6.2f} s, {cpu_seconds:5.2f} s CPU, {mebibytes:6.1f} MiB, {files} files"
+                )
+            speed, disk = peer.seconds / ours.seconds, ours.mebibytes / peer.mebibytes
+            print(f"{task:11}{speed:.1f} times as fast, in {disk:.2f} times the disk space")
 
         gates = [str(scratch / "gates"), GATE_ROUNDS]
         for tool, library in libraries.items():

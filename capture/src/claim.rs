@@ -56,7 +56,7 @@ impl Claim {
         Ok(claim)
     }
 
-    /// A folder that has the pid in its name needs no lock. It can be left from before an `exec`, or from another container.
+    /// A folder with the pid in its name needs no lock. One may be left from before an `exec`, or by a container.
     pub fn take_own(root: &Path, relative: &Path, rank: Rank) -> io::Result<Self> {
         let path = root.join(relative);
         if path.exists() {

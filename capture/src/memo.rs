@@ -50,7 +50,7 @@ impl Memo {
         content
     }
 
-    /// For memory that has no identity, such as a copy from a device. The digest of its bytes tells that it was met before.
+    /// For memory that has no identity, such as a copy from a device. Its digest tells that it was met before.
     pub fn describe_stored(&self, view: &TensorView, mode: SummaryMode, payload: Payload) -> Arc<Content> {
         let describe = || Arc::new(Content { payload: Some(payload), ..content::describe(view, mode) });
         if view.byte_len() < MIN_BYTES {

@@ -15,14 +15,18 @@ use crate::logging;
 fn ask<T: Default>(work: impl FnOnce(&Probe) -> T) -> T {
     let answer = || Ok(Probe::current(prepare).map(work).unwrap_or_default());
     guard(answer, |bug| {
-        guard(|| Ok(_ = Probe::running().inspect(|probe| probe.add_gap(&bug.to_string()))), |_| ());
+        if_running(|probe| probe.add_gap(&bug.to_string()));
         T::default()
     })
 }
 
+fn if_running(work: impl FnOnce(&Probe)) {
+    guard(|| Ok(Probe::running().map(work)), |_| None);
+}
+
 fn prepare() {
     extern "C" fn finish() {
-        guard(|| Ok(_ = Probe::running().inspect(|probe| probe.finish())), |_| ());
+        if_running(Probe::finish);
     }
     logging::start();
     // SAFETY: the handler does not unwind, and the library is linked so that it is never unloaded.

@@ -45,6 +45,10 @@ class Run:
         return operations(self.token(token))
 
 
+def listing(folder="."):
+    return sorted(path.name for path in Path(folder).iterdir())
+
+
 def path_of(record):
     return record.name.removeprefix("Module.").split(".")[0]
 

@@ -1,10 +1,9 @@
 import json
-import os
 from pathlib import Path
 
 import pytest
 import tensortap
-from dumps import launch, operations, preloaded, tensors, with_msprobes_config, write_config
+from dumps import launch, listing, operations, preloaded, tensors, with_msprobes_config, write_config
 
 
 def rewrite(**keys):
@@ -70,7 +69,7 @@ def test_tensortaps_config_counts_tokens_as_steps(stand_in):
 def test_without_a_usable_config_the_program_runs_as_ever(stand_in, variables, message):
     write_config(dump_enable=True)
     done = preloaded(stand_in(), "", **variables)
-    assert done.stdout == preloaded(stand_in(), "", library="").stdout and os.listdir() == ["atb.json"]
+    assert done.stdout == preloaded(stand_in(), "", library="").stdout and listing() == ["atb.json"]
     assert message in done.stderr if message else done.stderr == "copies: 0\n"
 
 

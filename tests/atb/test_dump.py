@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy
 import pytest
 import tensortap
-from dumps import LIBRARY, UNTIL_WHOLE, launch, operations, path_of, preloaded, tensors
+from dumps import LIBRARY, UNTIL_WHOLE, launch, listing, operations, path_of, preloaded, tensors
 from safetensors.numpy import load_file
 
 QKV = "2_Prefill_layer/0_Attention/0_QKVLinearSplitPack/0_NormLinear/1_LinearNoQuant/0_LinearOperation"
@@ -23,7 +23,7 @@ def test_a_dump_has_msits_folders_and_the_numbers_that_were_computed(dump, stand
     run = dump("--device 3 --save-weights weights.safetensors", "--type", "model", "tensor", "-er", "0,0,2,2")
     assert run.passes == preloaded(stand_in(), "", library="").stdout.splitlines()
     assert re.fullmatch(r"msit_dump_\d{8}_\d{6}", run.root.name) and run.root.name in run.done.stdout
-    assert sorted(os.listdir(run.root)) == ["layer", "model", "tensors"] and "tensortap:" not in run.done.stderr
+    assert listing(run.root) == ["layer", "model", "tensors"] and "tensortap:" not in run.done.stderr
     assert re.fullmatch(r"3_\d+", run.process.name) and run.tokens == [0, 2]
     assert not any(path.stat().st_mode & stat.S_IRWXO for path in run.root.rglob("*"))
 
@@ -82,7 +82,7 @@ def test_removing_a_token_while_the_program_runs_harms_no_other(dump):
 
 def test_statistics_keep_the_summary_and_no_data(dump):
     whole, brief = dump("prefill"), dump("prefill", "--type", "tensor", "stats")
-    assert os.listdir(brief.root) == ["tensors"] and os.listdir(brief.process / "0") == ["records.ttlog"]
+    assert listing(brief.root) == ["tensors"] and listing(brief.process / "0") == ["records.ttlog"]
     data, summary = whole.operations()[QKV]["output.0"].numpy().astype("f8"), brief.operations()[QKV]["output.0"]
     assert (summary.min, summary.max, summary.stored) == (data.min(), data.max(), False)
     assert summary.norm == pytest.approx(numpy.linalg.norm(data))
@@ -167,7 +167,7 @@ def test_an_empty_selection_copies_nothing_and_is_told(dump, flags):
 def test_a_command_without_atb_leaves_nothing_and_is_told_why(cli):
     command = "sh -c 'grep -q libtensortap /proc/$$/maps && ls /proc/$$/task | wc -l'"
     done = cli("llm", "dump", "--exec", command, "-o", "out", status=3)
-    assert done.stdout == "1\n" and "never called" in done.stderr and os.listdir("out") == []
+    assert done.stdout == "1\n" and "never called" in done.stderr and listing("out") == []
     assert "never called" in cli("llm", "dump", "--exec", "sh -c 'exit 9'", status=9).stderr
 
 
@@ -189,7 +189,7 @@ def test_a_command_without_atb_leaves_nothing_and_is_told_why(cli):
 )
 def test_what_cannot_work_is_refused_before_the_command_runs(cli, flags, named):
     command = [] if "--exec" in flags else ["--exec", "touch ran"]
-    assert named in cli("llm", "dump", *command, *flags, status=2).stderr and os.listdir() == []
+    assert named in cli("llm", "dump", *command, *flags, status=2).stderr and listing() == []
 
 
 @pytest.mark.parametrize("place", ["bin/libtensortap.so", "lib/python3.9/site-packages/tensortap/libtensortap.abi3.so"])

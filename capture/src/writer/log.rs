@@ -50,7 +50,7 @@ impl StepLog {
         Ok(Self::new(file, symbols, 0))
     }
 
-    /// Takes the `End` off a log that was left unpacked. That needs no room, so a full disk cannot leave it looking whole.
+    /// Takes the `End` off an unpacked log. That needs no room, so a full disk cannot leave it looking whole.
     pub fn resume(folder: &Path, bookmark: Bookmark, symbols: Arc<Symbols>) -> io::Result<Self> {
         let file = GrowingFile::reopen(folder.join(layout::LOG_FILE), bookmark.length)?;
         Ok(Self::new(file, symbols, bookmark.content_count))

@@ -20,6 +20,7 @@ use crate::tensor::HostTensor;
 const MAX_TOP_LEVEL: usize = 4096;
 /// ATB allows an operation no more.
 const MAX_TENSORS: u64 = 256;
+const NOT_COPIED: &str = "ATB did not copy it from the device";
 
 pub struct Executions {
     pub session: Arc<Session>,
@@ -157,8 +158,6 @@ impl Call {
         }
     }
 }
-
-const NOT_COPIED: &str = "ATB did not copy it from the device";
 
 fn value<'a>(slot: Slot, data: Data<TensorView<'a>>, symbols: &Symbols) -> Value<TensorView<'a>> {
     let unusual_phase = match (slot.phase, slot.is_output) {

@@ -151,9 +151,8 @@ impl Probe {
 
     /// Marks the current token of every device as incomplete.
     pub fn add_gap(&self, why: &str) {
-        if self.warn(why.into()) {
-            self.devices.lock().iter().flatten().for_each(|device| device.session.add_gap(why));
-        }
+        self.warn(why.into());
+        self.devices.lock().iter().flatten().for_each(|device| device.session.add_gap(why));
     }
 
     /// Waits for the files. Threads that go on executing are no longer recorded.
@@ -227,14 +226,11 @@ impl Probe {
         }
     }
 
-    /// Whether the problem is news.
-    fn warn(&self, problem: String) -> bool {
+    fn warn(&self, problem: String) {
         let mut warnings = self.warnings.lock();
-        let is_news = warnings.len() < MAX_WARNINGS && !warnings.contains(&problem);
-        if is_news {
+        if warnings.len() < MAX_WARNINGS && !warnings.contains(&problem) {
             tracing::warn!("{problem}");
             warnings.push(problem);
         }
-        is_news
     }
 }

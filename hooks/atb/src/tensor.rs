@@ -15,7 +15,7 @@ pub struct HostTensor<'a> {
 }
 
 impl<'a> HostTensor<'a> {
-    /// Bytes that our dtypes cannot describe, or that do not fit the dims, are kept as uint8, and the layout says what they are.
+    /// Bytes of a dtype that we lack, or that do not fit the dims, are kept as uint8. The layout says what they are.
     pub(crate) fn data(&self, symbols: &Symbols) -> Data<TensorView<'a>> {
         let with_layout = |view, layout: &str| {
             Data::Tensor(view, TensorTraits { layout: symbols.intern(layout), ..TensorTraits::default() })

@@ -70,7 +70,9 @@ impl Topology {
             let is_its = |id| graphs.get(id).is_some_and(|graph| graph.op_type == op_name);
             let Some(found) = earlier.iter().position(is_its) else {
                 tracing::warn!("ATB reported no graph for {op_name} in {name}, so that node has no id and no children");
-                return json!({"opName": op_name, "opType": op_name, "inTensors": in_tensors, "outTensors": out_tensors});
+                return json!({
+                    "opName": op_name, "opType": op_name, "inTensors": in_tensors, "outTensors": out_tensors
+                });
             };
             let graph = &graphs[&earlier[found]];
             earlier = &earlier[found + 1..];

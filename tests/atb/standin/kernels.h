@@ -40,7 +40,8 @@ inline Operation gather() {
             memcpy(as<Half>(p.out[0]) + row * width, as<Half>(p.in[0]) + as<int64_t>(p.in[1])[row] * width, 2 * width);
         }
     };
-    return {"GatherOperation", R"({"axis":0,"batchDims":0})", {"x", "indices"}, {"y"}, "Gather16I64Kernel", infer, launch};
+    const char *param = R"({"axis":0,"batchDims":0})";
+    return {"GatherOperation", param, {"x", "indices"}, {"y"}, "Gather16I64Kernel", infer, launch};
 }
 
 inline Operation rmsNorm(bool quantises) {
@@ -58,8 +59,8 @@ inline Operation rmsNorm(bool quantises) {
         }
     };
     std::string param = R"({"layerType":1,"normParam":{"epsilon":1e-05,"quantType":)";
-    if (!quantises) return {"RmsNormOperation", param + "0}}", {"x", "gamma"}, {"y"}, "RmsNormKernel", likeInput, launch};
-    Names in{"x", "gamma", "beta", "scale", "offset"};
+    Names in = quantises ? Names{"x", "gamma", "beta", "scale", "offset"} : Names{"x", "gamma"};
+    if (!quantises) return {"RmsNormOperation", param + "0}}", in, {"y"}, "RmsNormKernel", likeInput, launch};
     return {"RmsNormOperation", param + "2}}", in, {"y"}, "RmsNormQuantKernel", likeInputInInt8, launch};
 }
 
@@ -138,7 +139,8 @@ inline Operation swish() {
 
 inline Operation split(const Names &parts) {
     auto infer = [](Pack &p) {
-        for (Tensor *part : p.out) part->allocate(FLOAT16, {p.in[0]->dims[0], p.in[0]->dims[1] / int64_t(p.out.size())});
+        int64_t width = p.in[0]->dims[1] / p.out.size();
+        for (Tensor *part : p.out) part->allocate(FLOAT16, {p.in[0]->dims[0], width});
     };
     auto launch = [](Pack &p) {
         int64_t width = p.out[0]->dims[1], count = p.out.size();
@@ -200,6 +202,7 @@ inline Operation attention(bool isPrefill) {
     };
     const char *name = isPrefill ? "SelfAttentionOperation" : "PagedAttentionOperation";
     const char *kernel = isPrefill ? "UnpadFlashAttentionNdKernel" : "PagedAttentionMaskNdKernel";
-    return {name, R"({"headNum":4,"qkScale":0.25})", {"query", "key", "value", "seqLen"}, {"y"}, kernel, likeInput, launch};
+    Names in{"query", "key", "value", "seqLen"};
+    return {name, R"({"headNum":4,"qkScale":0.25})", in, {"y"}, kernel, likeInput, launch};
 }
 }  // namespace atb

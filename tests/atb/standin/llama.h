@@ -82,9 +82,8 @@ private:
             for (const Tensors &group : layers[index]) {
                 for (Tensor *tensor : group) in.push_back(weight(tensor));
             }
-            for (Tensor *tensor : {hidden, input(keys[index]), input(values[index]), cos, sin, input(&slots), input(length)}) {
-                in.push_back(tensor);
-            }
+            in.insert(in.end(), {hidden, input(keys[index]), input(values[index]), cos, sin});
+            in.insert(in.end(), {input(&slots), input(length)});
             model.add(graph, {in, {hidden = internal()}});
         }
         Tensor *normed = internal();

@@ -47,9 +47,11 @@ int main() {
             Probe::UpdateConfig();
             std::string folder = "0_" + std::to_string(getpid()) + "/" + std::to_string(token) + "/" +
                                  std::to_string(id) + "_LinearOperation";
-            if (!Probe::IsExecuteCountInRange(token) || !isWanted || !Probe::IsSaveTensorInSpecificDir(folder)) continue;
-            if (Probe::IsSaveTensorBefore()) store(folder + "/before", activations[id], weights[id], activations[id + 1]);
-            if (Probe::IsSaveTensorAfter()) store(folder + "/after", activations[id], weights[id], activations[id + 1]);
+            if (!Probe::IsExecuteCountInRange(token) || !isWanted) continue;
+            if (!Probe::IsSaveTensorInSpecificDir(folder)) continue;
+            const Halves &in = activations[id], &out = activations[id + 1];
+            if (Probe::IsSaveTensorBefore()) store(folder + "/before", in, weights[id], out);
+            if (Probe::IsSaveTensorAfter()) store(folder + "/after", in, weights[id], out);
         }
     }
 }

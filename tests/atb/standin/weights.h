@@ -34,7 +34,8 @@ public:
         }
         size_t size = tensor->bytes.size() / names.size(), start = saved.size();
         for (const std::string &name : names) {
-            header += (header.empty() ? "{\"" : ",\"") + name + R"(.weight":{"dtype":"F16","shape":[)" + join(part, ",");
+            header += (header.empty() ? "{\"" : ",\"") + name + R"(.weight":{"dtype":"F16","shape":[)";
+            header += join(part, ",");
             header += "],\"data_offsets\":[" + std::to_string(start) + "," + std::to_string(start + size) + "]}";
             start += size;
         }

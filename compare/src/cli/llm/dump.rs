@@ -41,6 +41,7 @@ const NEVER_CALLED: &str = "ATB never called the probe, so there is no dump. The
   - the command stopped before it ran a model, or runs one that does not use ATB (for PyTorch, use `tensortap dump`)
   - it replaces LD_PRELOAD or clears the environment, as sudo, ssh, docker and some start scripts do
   - it only sends requests to a server that was started earlier; put the server's own command in --exec
+  - it leaves the model starting in the background, and the dump is still to come
   - it links ATB statically (libatb_static.a)";
 
 /// Run an ATB or MindIE model with capture on
