@@ -4,6 +4,7 @@ mod advisor;
 mod compare;
 mod dump;
 mod export;
+mod llm;
 mod msprobe;
 mod serve;
 mod show;
@@ -39,6 +40,8 @@ enum Command {
     Advisor(advisor::Flags),
     #[command(name = "overflow_check")]
     OverflowCheck(advisor::OverflowFlags),
+    #[command(subcommand)]
+    Llm(llm::Command),
     Show(show::Flags),
     Export(export::Flags),
     #[command(hide = true)]
@@ -75,6 +78,7 @@ pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
         Command::Compare(flags) => compare::run(*flags, &mut out),
         Command::Advisor(flags) => advisor::run(flags, &mut out),
         Command::OverflowCheck(flags) => advisor::run_overflow_check(flags, &mut out),
+        Command::Llm(command) => llm::run(command, &mut out),
         Command::Show(flags) => show::run(flags, &mut out),
         Command::Export(flags) => export::run(flags, &mut out),
         Command::Serve(flags) => serve::run(flags, &mut out),
@@ -95,7 +99,7 @@ fn respelled(arguments: impl Iterator<Item = OsString>) -> impl Iterator<Item = 
         is_ours &= argument != "--";
         let text = argument.to_str().filter(|_| is_ours).unwrap_or_default();
         let (flag, value) = text.split_at(text.find('=').unwrap_or(text.len()));
-        let long = SPELLINGS.iter().find(|(short, _)| *short == flag);
+        let long = SPELLINGS.iter().chain(llm::spellings()).find(|(short, _)| *short == flag);
         long.map(|(_, long)| format!("{long}{value}").into()).unwrap_or(argument)
     })
 }
