@@ -48,12 +48,16 @@ typedef enum tensortap_dtype_code {
 } tensortap_dtype_code;
 
 /**
- * The values of tensortap_device.device_type whose memory the host can read. They equal DLPack's.
+ * The values of tensortap_device.device_type that can be recorded. They equal DLPack's.
  */
 typedef enum tensortap_device_type {
   TENSORTAP_CPU = 1,
   TENSORTAP_CUDA_HOST = 3,
   TENSORTAP_ROCM_HOST = 11,
+  /**
+   * An Ascend device, which DLPack calls kDLExtDev. Only tensortap_record_device reads it.
+   */
+  TENSORTAP_ASCEND = 12,
 } tensortap_device_type;
 
 /**
@@ -98,6 +102,28 @@ typedef struct tensortap_tensor {
   const int64_t *strides;
   uint64_t byte_offset;
 } tensortap_tensor;
+
+/**
+ * A row-major tensor as ACL and ATB describe it.
+ */
+typedef struct tensortap_acl_tensor {
+  const void *data;
+  /**
+   * The size of the memory at `data`. A shape that needs more is refused.
+   */
+  size_t bytes;
+  bool on_device;
+  /**
+   * An aclDataType. One that tensortap does not have, such as int4, is recorded as bytes.
+   */
+  int32_t dtype;
+  /**
+   * An aclFormat. A blocked one, such as FRACTAL_NZ, is recorded as it lies, and named.
+   */
+  int32_t format;
+  int32_t ndim;
+  const int64_t *shape;
+} tensortap_acl_tensor;
 
 #ifdef __cplusplus
 extern "C" {
@@ -144,8 +170,31 @@ enum tensortap_status tensortap_record(const struct tensortap_session *session,
                                        const struct tensortap_tensor *tensor);
 
 /**
+ * As tensortap_record, and the tensor may also be on an Ascend device. `stream` is the aclrtStream on which it was
+ * written. A copy is put on that stream and the call does not wait for it, so only what comes later on the same
+ * stream may change or reuse the memory. Call tensortap_flush before destroying the stream or resetting the device.
+ */
+enum tensortap_status tensortap_record_device(const struct tensortap_session *session,
+                                              uint32_t role,
+                                              tensortap_text name,
+                                              const struct tensortap_tensor *tensor,
+                                              void *stream);
+
+/**
+ * As tensortap_record_device, from ACL's numbers for dtype and format.
+ */
+enum tensortap_status tensortap_record_acl(const struct tensortap_session *session,
+                                           uint32_t role,
+                                           tensortap_text name,
+                                           const struct tensortap_acl_tensor *tensor,
+                                           void *stream);
+
+/**
  * Opens a session from a config file, from a JSON object whose keys replace the file's, or from both.
  * Either may be NULL. Returns NULL if the config is wrong. Nothing is recorded before tensortap_start.
+ *
+ * At level L2, the file that TENSORTAP_CONFIG names gives the default session, which is already started,
+ * and any other config ends that session.
  */
 struct tensortap_session *tensortap_open(tensortap_text config_path, tensortap_text config_json);
 
@@ -183,7 +232,8 @@ void tensortap_stop(const struct tensortap_session *session);
 bool tensortap_is_recording(const struct tensortap_session *session);
 
 /**
- * Ends the current step and begins the next. Steps count from 0. It does not wait for the files.
+ * Ends the current step and begins the next. Steps count from 0. It waits for copies from a device,
+ * and not for the files.
  */
 void tensortap_step(const struct tensortap_session *session);
 

@@ -3,8 +3,10 @@
 #define TENSORTAP_HPP
 
 #include <cstdint>
+#include <iterator>
 #include <memory>
 #include <stdexcept>
+#include <string>
 #include <type_traits>
 #include <utility>
 #include <vector>
@@ -24,7 +26,7 @@ constexpr tensortap_dtype dtype_of() {
   return {static_cast<uint8_t>(code), static_cast<uint8_t>(8 * sizeof(T)), 1};
 }
 
-/// Describes host memory, and does not own it. Strides count elements; none means row-major.
+/// Describes memory, and does not own it. Strides count elements; none means row-major.
 class Tensor {
  public:
   Tensor(const void* data, tensortap_dtype dtype, std::vector<int64_t> shape, std::vector<int64_t> strides = {})
@@ -35,10 +37,10 @@ class Tensor {
       : Tensor(data, dtype_of<T>(), std::move(shape), std::move(strides)) {}
 
   /// Valid for as long as this object. Strides of the wrong length give a description that is refused.
-  tensortap_tensor described() const {
+  tensortap_tensor described(tensortap_device_type device = TENSORTAP_CPU) const {
     const bool consistent = strides_.empty() || strides_.size() == shape_.size();
     const int32_t ndim = consistent ? static_cast<int32_t>(shape_.size()) : -1;
-    return {data_, {TENSORTAP_CPU, 0}, ndim, dtype_, shape_.data(), strides_.empty() ? nullptr : strides_.data(), 0};
+    return {data_, {device, 0}, ndim, dtype_, shape_.data(), strides_.empty() ? nullptr : strides_.data(), 0};
   }
 
  private:
@@ -46,6 +48,21 @@ class Tensor {
   tensortap_dtype dtype_;
   std::vector<int64_t> shape_, strides_;
 };
+
+/// Describes an atb::Tensor, and is valid for as long as that is. It is a template, so ATB's headers are not needed.
+/// A tensor that has memory on both sides is read on the device.
+template <typename AtbTensor>
+tensortap_acl_tensor describe_atb(const AtbTensor& tensor) {
+  const auto& shape = tensor.desc.shape;
+  const bool on_device = tensor.deviceData != nullptr;
+  return {on_device ? tensor.deviceData : tensor.hostData,
+          static_cast<size_t>(tensor.dataSize),
+          on_device,
+          static_cast<int32_t>(tensor.desc.dtype),
+          static_cast<int32_t>(tensor.desc.format),
+          shape.dimNum <= std::size(shape.dims) ? static_cast<int32_t>(shape.dimNum) : -1,
+          shape.dims};
+}
 
 /// One call of a layer or an operator. It ends where it goes out of scope, on the thread that began it.
 class Scope {
@@ -63,6 +80,29 @@ class Scope {
   bool record(tensortap_role role, const char* name, const Tensor& tensor) const {
     const tensortap_tensor described = tensor.described();
     return !wanted_ || tensortap_record(session_, role, name, &described) == TENSORTAP_OK;
+  }
+
+  /// For memory on an Ascend device. A copy is put on `stream`, an aclrtStream, and is not waited for.
+  bool record_device(tensortap_role role, const char* name, const Tensor& tensor, void* stream) const {
+    const tensortap_tensor described = tensor.described(TENSORTAP_ASCEND);
+    return !wanted_ || tensortap_record_device(session_, role, name, &described, stream) == TENSORTAP_OK;
+  }
+
+  /// For an atb::Tensor, on the host or on the device. `stream` is atb::Context::GetExecuteStream().
+  template <typename AtbTensor, typename = decltype(AtbTensor::deviceData)>
+  bool record(tensortap_role role, const char* name, const AtbTensor& tensor, void* stream) const {
+    const tensortap_acl_tensor described = describe_atb(tensor);
+    return !wanted_ || tensortap_record_acl(session_, role, name, &described, stream) == TENSORTAP_OK;
+  }
+
+  /// For a VariantPack's inTensors or outTensors, which are named by position.
+  template <typename AtbTensors>
+  bool record_all(tensortap_role role, const AtbTensors& tensors, void* stream) const {
+    bool recorded = true;
+    for (size_t index = 0; wanted_ && index < tensors.size(); index++) {
+      recorded &= record(role, std::to_string(index).c_str(), tensors[index], stream);
+    }
+    return recorded;
   }
 
  private:

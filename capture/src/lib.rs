@@ -7,6 +7,7 @@
 mod claim;
 pub mod config;
 mod content;
+pub mod device;
 mod fork;
 mod memo;
 mod payloads;

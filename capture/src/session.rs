@@ -1,5 +1,7 @@
 //! One run's capture in one process: which step it is in, and whether that step is being recorded.
 
+mod in_order;
+
 use std::io;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
@@ -137,6 +139,7 @@ impl Session {
 
     /// Ends the current step and moves to `step`.
     pub fn go_to(&self, step: Step) {
+        self.settle();
         self.change(|state| {
             if step != self.step() {
                 self.end_step(state);
@@ -150,6 +153,7 @@ impl Session {
 
     /// Returns once everything recorded so far can be read by another process, even if this one is killed.
     pub fn flush(&self) {
+        self.settle();
         let mut writer = None;
         self.change(|state| writer = state.writer.clone());
         writer.inspect(|writer| writer.flush());
@@ -157,6 +161,7 @@ impl Session {
 
     /// Ends the step, waits for the files and gives up the folders. The session records nothing after this.
     pub fn finish(&self) {
+        self.settle();
         self.change(|state| {
             self.end_step(state);
             if state.claim.is_some() && state.recorded_steps == 0 {

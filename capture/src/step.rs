@@ -102,8 +102,15 @@ impl OpenStep {
     }
 
     pub fn begin(&self, spec: CallSpec) -> CallHandle {
+        let (handle, call) = self.select(spec);
+        call.inspect(|&call| self.announce(call));
+        handle
+    }
+
+    /// Runs the filters. The call, if it is to be in the log, must be announced before its values are recorded.
+    pub fn select(&self, spec: CallSpec) -> (CallHandle, Option<Call>) {
         if !self.level_admits(spec.kind) {
-            return CallHandle::default();
+            return Default::default();
         }
         let of_this_step = |handle: CallHandle| if handle.id() < self.first_call { CallId(0) } else { handle.id() };
         let frame = |id| if self.config.with_stacks { id } else { FrameId(0) };
@@ -130,11 +137,22 @@ impl OpenStep {
         let handle = calls.selector.begin(&mut call, spec.parent, &self.symbols);
         calls.selected += u64::from(call.selected || handle.wants_any());
         if !call.selected && matches!(call.kind, Kind::Operator | Kind::Collective) {
-            return CallHandle::default();
+            return Default::default();
         }
-        drop(guard);
-        self.writer.send(Message::Entry(Entry::Call(call)));
-        handle
+        (handle, Some(call))
+    }
+
+    pub fn announce(&self, call: Call) {
+        if call.id >= self.first_call {
+            self.writer.send(Message::Entry(Entry::Call(call)));
+        }
+    }
+
+    /// Tells the filters that the call has ended.
+    pub fn leave(&self, call: CallHandle) {
+        if self.config.scope.is_some() {
+            self.calls.lock().selector.end(call.id());
+        }
     }
 
     pub fn record<'a>(
@@ -153,8 +171,8 @@ impl OpenStep {
         };
         let wanted = values.into_iter().filter(|value| call.wants(value.role) && in_scope(value.role));
         let values: Values = wanted.map(|value| self.read(call, value)).collect();
-        if outcome.is_some() && self.config.scope.is_some() {
-            self.calls.lock().selector.end(call.id());
+        if outcome.is_some() {
+            self.leave(call);
         }
         if outcome.is_some() || !values.is_empty() {
             self.writer.send(Message::Values(call.id(), values, outcome));
@@ -165,7 +183,7 @@ impl OpenStep {
         match self.config.level {
             Level::Debug => kind == Kind::Saved,
             Level::L0 => kind != Kind::Operator,
-            Level::L1 | Level::Mix => true,
+            Level::L1 | Level::L2 | Level::Mix => true,
         }
     }
 

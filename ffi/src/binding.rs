@@ -3,6 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
 
+use tensortap_cann::window::Change;
 use tensortap_capture::config::spelling;
 use tensortap_capture::wire::{self, Entries, RawTensor};
 use tensortap_capture::{CallHandle, Session, Symbols};
@@ -10,7 +11,7 @@ use tensortap_format::TensorView;
 use tensortap_format::entry::{Data, Frame, FrameId, Outcome, TextId, Value};
 
 use crate::boundary::{answer, guard, run_in, tensortap_text};
-use crate::session::{hand_out, tensortap_session};
+use crate::session::{change, hand_out, tensortap_session};
 use crate::tensor::host_view;
 
 /// cbindgen:ignore
@@ -23,7 +24,7 @@ pub extern "C" fn tensortap_binding_reopen(session: &tensortap_session) -> *mut 
 /// cbindgen:ignore
 #[unsafe(no_mangle)]
 pub extern "C" fn tensortap_binding_finish(session: Option<&tensortap_session>) {
-    run_in(session, Session::finish);
+    change(session, Change::Finish, Session::finish);
 }
 
 /// cbindgen:ignore

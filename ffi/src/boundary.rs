@@ -7,6 +7,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use tensortap_capture::Session;
 use tensortap_capture::config::ConfigError;
+use tensortap_capture::device::DeviceError;
 use tensortap_format::ViewError;
 
 use crate::session::tensortap_session;
@@ -25,6 +26,8 @@ pub enum Error {
     Config(#[from] ConfigError),
     #[error(transparent)]
     View(#[from] ViewError),
+    #[error(transparent)]
+    Device(#[from] DeviceError),
     #[error("{0}")]
     Argument(String),
     #[error("tensortap has a bug: {0}")]

@@ -6,7 +6,10 @@
 
 mod binding;
 mod boundary;
+/// cbindgen:ignore
+mod cann;
 mod cxx;
+mod environment;
 mod logging;
 mod scope;
 mod session;

@@ -1,14 +1,15 @@
 //! Recording by name, for C and C++ programs. Each thread has its own stack of scopes.
 
 use std::cell::RefCell;
+use std::ffi::c_void;
 
+use tensortap_capture::device::{Source, Stream};
 use tensortap_capture::{CallHandle, CallSpec, Session};
-use tensortap_format::TensorView;
-use tensortap_format::entry::{Data, Frame, Kind, Outcome, Role, TensorTraits, Value};
+use tensortap_format::entry::{Frame, Kind, Role};
 
 use crate::boundary::{Error, run_in, status, tensortap_status, tensortap_text, try_in};
 use crate::session::tensortap_session;
-use crate::tensor::tensortap_tensor;
+use crate::tensor::{tensortap_acl_tensor, tensortap_tensor};
 
 /// What a tensor is to its scope.
 #[repr(C)]
@@ -71,12 +72,13 @@ pub extern "C" fn tensortap_scope_begin(
     file: tensortap_text,
     line: u32,
 ) -> bool {
+    let Some(tensortap_session(shared)) = session else { return false };
     run_in(session, |session| {
         let (parent, path) = innermost(session, |parent, path| (parent, child_path(path, &name.read())));
         let call = session.symbols().filter(|_| session.is_recording()).map(|symbols| {
             let site = |_| symbols.intern_frame(Frame { file: symbols.intern(&file.read()), line, ..Frame::default() });
             let (name, class) = (symbols.intern(&path), symbols.intern(&type_name.read()));
-            session.begin(CallSpec {
+            shared.begin_in_order(CallSpec {
                 name,
                 class,
                 parent,
@@ -93,13 +95,14 @@ pub extern "C" fn tensortap_scope_begin(
 /// Ends this thread's innermost scope.
 #[unsafe(no_mangle)]
 pub extern "C" fn tensortap_scope_end(session: Option<&tensortap_session>) -> tensortap_status {
+    let Some(tensortap_session(shared)) = session else { return tensortap_status::TENSORTAP_OK };
     status(try_in(session, |session| {
         let scope = SCOPES.with_borrow_mut(|scopes| {
             Some(scopes.remove(scopes.iter().rposition(|scope| std::ptr::eq(scope.session, session))?))
         });
         let scope =
             scope.ok_or_else(|| Error::Argument("tensortap_scope_end found no open scope on this thread".into()))?;
-        session.record(scope.call, [], Some(Outcome::Returned));
+        shared.end_in_order(scope.call);
         Ok(())
     }))
 }
@@ -113,26 +116,62 @@ pub unsafe extern "C" fn tensortap_record(
     name: tensortap_text,
     tensor: Option<&tensortap_tensor>,
 ) -> tensortap_status {
+    // SAFETY: the caller describes memory that it owns, and the source ends with this call.
+    record(session, role, name, || tensor.map(|tensor| unsafe { tensor.source(None) }))
+}
+
+/// As tensortap_record, and the tensor may also be on an Ascend device. `stream` is the aclrtStream on which it was
+/// written. A copy is put on that stream and the call does not wait for it, so only what comes later on the same
+/// stream may change or reuse the memory. Call tensortap_flush before destroying the stream or resetting the device.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tensortap_record_device(
+    session: Option<&tensortap_session>,
+    role: u32,
+    name: tensortap_text,
+    tensor: Option<&tensortap_tensor>,
+    stream: *mut c_void,
+) -> tensortap_status {
+    // SAFETY: the caller describes memory and a stream that it owns.
+    record(session, role, name, || tensor.map(|tensor| unsafe { tensor.source(Some(Stream::new(stream))) }))
+}
+
+/// As tensortap_record_device, from ACL's numbers for dtype and format.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tensortap_record_acl(
+    session: Option<&tensortap_session>,
+    role: u32,
+    name: tensortap_text,
+    tensor: Option<&tensortap_acl_tensor>,
+    stream: *mut c_void,
+) -> tensortap_status {
+    // SAFETY: the caller describes memory and a stream that it owns.
+    record(session, role, name, || tensor.map(|tensor| unsafe { tensor.source(Stream::new(stream)) }))
+}
+
+fn record<'a>(
+    session: Option<&tensortap_session>,
+    role: u32,
+    name: tensortap_text,
+    source: impl FnOnce() -> Option<Result<Source<'a>, Error>>,
+) -> tensortap_status {
+    let Some(tensortap_session(shared)) = session else { return tensortap_status::TENSORTAP_OK };
     status(try_in(session, |session| {
         let Some(symbols) = session.symbols().filter(|_| session.is_recording()) else { return Ok(()) };
         let name = name.read();
         let wrong = |problem: &dyn std::fmt::Display| Error::Argument(format!("tensor \"{name}\": {problem}"));
         let role =
-            Role::ALL[..Role::Attribute as usize].get(role as usize).ok_or_else(|| wrong(&"its role is unknown"))?;
-        let tensor = tensor.ok_or_else(|| wrong(&"it is NULL"))?;
-        // SAFETY: the caller describes memory that it owns, and the view ends with this call.
-        let view: TensorView = unsafe { tensor.view() }.map_err(|error| wrong(&error))?;
-        let value = |slot: &str| {
-            [Value { role: *role, slot: symbols.intern(slot), data: Data::Tensor(view, TensorTraits::default()) }]
-        };
-        match innermost(session, |call, _| call) {
+            *Role::ALL[..Role::Attribute as usize].get(role as usize).ok_or_else(|| wrong(&"its role is unknown"))?;
+        let source = source().ok_or_else(|| wrong(&"it is NULL"))?.map_err(|error| wrong(&error))?;
+        let recorded = match innermost(session, |call, _| call) {
             CallHandle(0) => {
-                let call =
-                    session.begin(CallSpec { kind: Kind::Saved, name: symbols.intern(&name), ..CallSpec::default() });
-                session.record(call, value("0"), Some(Outcome::Returned));
+                let spec = CallSpec { kind: Kind::Saved, name: symbols.intern(&name), ..CallSpec::default() };
+                let call = shared.begin_in_order(spec);
+                let recorded = shared.record_in_order(call, role, "0", source);
+                shared.end_in_order(call);
+                recorded
             }
-            call => session.record(call, value(&name), None),
-        }
-        Ok(())
+            call => shared.record_in_order(call, role, &name, source),
+        };
+        recorded.map_err(|error| wrong(&error))
     }))
 }

@@ -1,29 +1,50 @@
 //! Opening, stepping and closing a session.
 
+use std::cell::Cell;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Once, Weak};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, ReentrantMutex};
+use tensortap_cann::window::{self, Change};
 use tensortap_capture::Session;
-use tensortap_capture::config::ConfigSource;
+use tensortap_capture::config::{ConfigSource, Level};
+use tensortap_capture::device::PerProcess;
 use tensortap_format::entry::{Rank, Step};
 
 use crate::boundary::{Error, guard, run_in, tensortap_text};
-use crate::logging;
+use crate::{environment, logging};
 
 /// One run's capture in one process.
 pub struct tensortap_session(pub(crate) Arc<Session>);
 
 static FINISH_AT_EXIT: Mutex<Vec<Weak<Session>>> = Mutex::new(Vec::new());
+static DEFAULT: AtomicPtr<tensortap_session> = AtomicPtr::new(null_mut());
+
+/// Starting, pausing and stepping all come through here, as CANN's dump must follow them.
+pub(crate) fn change(session: Option<&tensortap_session>, change: Change, work: impl FnOnce(&Session)) {
+    if let Some(tensortap_session(shared)) = session {
+        run_in(session, |_| window::change(shared, change, work));
+    }
+}
+
+/// This process's default session, if it has been asked for.
+pub(crate) fn started_default() -> Option<&'static tensortap_session> {
+    any_default().filter(|session| !session.0.is_inherited())
+}
+
+fn any_default() -> Option<&'static tensortap_session> {
+    // SAFETY: it came from `hand_out`, and a default session is never freed.
+    unsafe { DEFAULT.load(Ordering::Acquire).as_ref() }
+}
 
 pub(crate) fn hand_out(session: Session) -> *mut tensortap_session {
     extern "C" fn finish_all() {
         let sessions: Vec<_> = FINISH_AT_EXIT.lock().iter().filter_map(Weak::upgrade).collect();
         for session in sessions {
-            run_in(Some(&tensortap_session(session)), Session::finish_at_exit);
+            change(Some(&tensortap_session(session)), Change::Finish, Session::finish_at_exit);
         }
     }
     static REGISTERED: Once = Once::new();
@@ -39,6 +60,9 @@ pub(crate) fn hand_out(session: Session) -> *mut tensortap_session {
 
 /// Opens a session from a config file, from a JSON object whose keys replace the file's, or from both.
 /// Either may be NULL. Returns NULL if the config is wrong. Nothing is recorded before tensortap_start.
+///
+/// At level L2, the file that TENSORTAP_CONFIG names gives the default session, which is already started,
+/// and any other config ends that session.
 #[unsafe(no_mangle)]
 pub extern "C" fn tensortap_open(config_path: tensortap_text, config_json: tensortap_text) -> *mut tensortap_session {
     let open = || {
@@ -46,7 +70,18 @@ pub extern "C" fn tensortap_open(config_path: tensortap_text, config_json: tenso
         let overrides = serde_json::from_slice(config_json.bytes().unwrap_or(b"{}"))
             .map_err(|error| Error::Argument(format!("config_json is not one JSON object: {error}")))?;
         let file = config_path.bytes().map(|path| OsStr::from_bytes(path).into());
-        Ok(hand_out(Session::open(ConfigSource { file, overrides })?))
+        let source = ConfigSource { file, overrides };
+        if environment::is_named_l2_file(&source)
+            && let Some(tensortap_session(default)) = default_session()
+        {
+            return Ok(Box::into_raw(Box::new(tensortap_session(default.clone()))));
+        }
+        let session = Session::open(source)?;
+        if session.config().level == Level::L2 {
+            environment::leave_to_the_program();
+            change(started_default().filter(|_| environment::is_level_l2()), Change::Finish, Session::finish);
+        }
+        Ok(hand_out(session))
     };
     guard(open, |_| null_mut())
 }
@@ -55,32 +90,23 @@ pub extern "C" fn tensortap_open(config_path: tensortap_text, config_json: tenso
 /// NULL if there is none. It is finished at exit; do not close it. A forked child gets one of its own.
 #[unsafe(no_mangle)]
 pub extern "C" fn tensortap_default_session() -> *mut tensortap_session {
-    static CURRENT: AtomicPtr<tensortap_session> = AtomicPtr::new(null_mut());
-    static FIRST_USE: Once = Once::new();
-    let get = || {
-        FIRST_USE.call_once(|| {
-            let Some(file) = std::env::var_os("TENSORTAP_CONFIG").filter(|file| !file.is_empty()) else { return };
-            logging::start();
-            match Session::open(ConfigSource { file: Some(file.into()), ..ConfigSource::default() }) {
-                Ok(session) => {
-                    session.start();
-                    CURRENT.store(hand_out(session), Ordering::Release);
-                }
-                Err(error) => tracing::error!("{error}. The program goes on, and nothing is recorded"),
-            }
-        });
-        let current = CURRENT.load(Ordering::Acquire);
-        // SAFETY: it came from `hand_out`, and a default session is never freed.
-        if let Some(tensortap_session(inherited)) = unsafe { current.as_ref() }.filter(|s| s.0.is_inherited()) {
-            let own = hand_out(inherited.reopen());
-            if CURRENT.compare_exchange(current, own, Ordering::AcqRel, Ordering::Acquire).is_ok() {
-                // SAFETY: as above.
-                unsafe { &*own }.0.start();
-            }
+    guard(|| Ok(default_session().map_or(null_mut(), |session| std::ptr::from_ref(session).cast_mut())), |_| null_mut())
+}
+
+fn default_session() -> Option<&'static tensortap_session> {
+    /// Reentrant, since starting may call CANN, whose hooks ask for the default session.
+    static HAS_BEGUN: PerProcess<ReentrantMutex<Cell<bool>>> = PerProcess::new();
+    started_default().or_else(|| {
+        let origin = any_default().map(|inherited| &*inherited.0).or_else(environment::template)?;
+        let has_begun = HAS_BEGUN.get_or_default().lock();
+        if !has_begun.replace(true) {
+            let own = hand_out(origin.reopen());
+            // SAFETY: it has just come from `hand_out`.
+            tensortap_start(unsafe { own.as_ref() });
+            DEFAULT.store(own, Ordering::Release);
         }
-        Ok(CURRENT.load(Ordering::Acquire))
-    };
-    guard(get, |_| null_mut())
+        started_default()
+    })
 }
 
 /// Ends the current step, waits until its files are whole, and frees the session.
@@ -90,7 +116,7 @@ pub unsafe extern "C" fn tensortap_close(session: *mut tensortap_session) {
     if !session.is_null() {
         // SAFETY: it came from `hand_out`, and the caller will not use it again.
         let session = unsafe { Box::from_raw(session) };
-        run_in(Some(&session), Session::finish);
+        change(Some(&session), Change::Finish, Session::finish);
     }
 }
 
@@ -104,13 +130,13 @@ pub extern "C" fn tensortap_set_rank(session: Option<&tensortap_session>, rank: 
 /// Records from now on, in each step that the config selects.
 #[unsafe(no_mangle)]
 pub extern "C" fn tensortap_start(session: Option<&tensortap_session>) {
-    run_in(session, Session::start);
+    change(session, Change::WithinStep, Session::start);
 }
 
 /// Pauses until the next tensortap_start. The step stays open.
 #[unsafe(no_mangle)]
 pub extern "C" fn tensortap_stop(session: Option<&tensortap_session>) {
-    run_in(session, Session::stop);
+    change(session, Change::WithinStep, Session::stop);
 }
 
 /// Whether the session is started and this step and rank are selected.
@@ -119,20 +145,21 @@ pub extern "C" fn tensortap_is_recording(session: Option<&tensortap_session>) ->
     run_in(session, Session::is_recording)
 }
 
-/// Ends the current step and begins the next. Steps count from 0. It does not wait for the files.
+/// Ends the current step and begins the next. Steps count from 0. It waits for copies from a device,
+/// and not for the files.
 #[unsafe(no_mangle)]
 pub extern "C" fn tensortap_step(session: Option<&tensortap_session>) {
-    run_in(session, |session| session.go_to(Step(session.step().0.wrapping_add(1))));
+    change(session, Change::Step, |session| session.go_to(Step(session.step().0.wrapping_add(1))));
 }
 
 /// Sets the number of the current step, as after resuming from a checkpoint.
 #[unsafe(no_mangle)]
 pub extern "C" fn tensortap_set_step(session: Option<&tensortap_session>, step: u64) {
-    run_in(session, |session| session.go_to(Step(step)));
+    change(session, Change::Step, |session| session.go_to(Step(step)));
 }
 
 /// Returns once all that was recorded so far can be read, even if the process is then killed.
 #[unsafe(no_mangle)]
 pub extern "C" fn tensortap_flush(session: Option<&tensortap_session>) {
-    run_in(session, Session::flush);
+    change(session, Change::WithinStep, Session::flush);
 }

@@ -3,7 +3,9 @@
 use std::ffi::c_void;
 use std::ops::Range;
 
-use tensortap_format::{DType, Shape, Strides, TensorView};
+use tensortap_capture::device::{Located, Source, Stream};
+use tensortap_format::acl::{AclDType, AclFormat};
+use tensortap_format::{DType, TensorView};
 
 use crate::boundary::Error;
 
@@ -23,13 +25,15 @@ pub enum tensortap_dtype_code {
     TENSORTAP_FLOAT8_E5M2 = 12,
 }
 
-/// The values of tensortap_device.device_type whose memory the host can read. They equal DLPack's.
+/// The values of tensortap_device.device_type that can be recorded. They equal DLPack's.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub enum tensortap_device_type {
     TENSORTAP_CPU = 1,
     TENSORTAP_CUDA_HOST = 3,
     TENSORTAP_ROCM_HOST = 11,
+    /// An Ascend device, which DLPack calls kDLExtDev. Only tensortap_record_device reads it.
+    TENSORTAP_ASCEND = 12,
 }
 
 #[repr(C)]
@@ -60,6 +64,21 @@ pub struct tensortap_tensor {
     pub byte_offset: u64,
 }
 
+/// A row-major tensor as ACL and ATB describe it.
+#[repr(C)]
+pub struct tensortap_acl_tensor {
+    pub data: *const c_void,
+    /// The size of the memory at `data`. A shape that needs more is refused.
+    pub bytes: usize,
+    pub on_device: bool,
+    /// An aclDataType. One that tensortap does not have, such as int4, is recorded as bytes.
+    pub dtype: i32,
+    /// An aclFormat. A blocked one, such as FRACTAL_NZ, is recorded as it lies, and named.
+    pub format: i32,
+    pub ndim: i32,
+    pub shape: *const i64,
+}
+
 fn dtype_of(code: u8, bits: u8) -> Result<DType, Error> {
     use DType::*;
     use tensortap_dtype_code::*;
@@ -78,36 +97,59 @@ fn dtype_of(code: u8, bits: u8) -> Result<DType, Error> {
     dtype.ok_or_else(|| Error::Argument(format!("dtype code {code} with {bits} bits is not supported")))
 }
 
+/// # Safety
+/// `start` is NULL or points to `ndim` numbers.
+unsafe fn numbers<'a>(start: *const i64, ndim: i32) -> Result<&'a [i64], Error> {
+    match ndim {
+        0 => Ok(&[]),
+        // SAFETY: the caller's promise.
+        1..=MAX_DIMENSIONS if !start.is_null() => Ok(unsafe { std::slice::from_raw_parts(start, ndim as usize) }),
+        _ => Err(Error::Argument(format!("ndim is {ndim}; it must be 0 to {MAX_DIMENSIONS}, with that many in shape"))),
+    }
+}
+
 impl tensortap_tensor {
+    /// Without a stream, only host memory is accepted.
+    ///
     /// # Safety
-    /// The fields describe memory that stays valid while the view is in use.
-    pub unsafe fn view(&self) -> Result<TensorView<'_>, Error> {
+    /// The fields describe memory as [`Located::source`] needs it.
+    pub unsafe fn source(&self, stream: Option<Stream>) -> Result<Source<'_>, Error> {
         use tensortap_device_type::*;
         let wrong = |problem: String| Err(Error::Argument(problem));
         let device = self.device.device_type;
-        if ![TENSORTAP_CPU, TENSORTAP_CUDA_HOST, TENSORTAP_ROCM_HOST].iter().any(|&host| host as i32 == device) {
-            return wrong(format!("the host cannot read memory of device type {device}; copy the tensor over first"));
+        let stream = stream.filter(|_| device == TENSORTAP_ASCEND as i32);
+        let is_host = [TENSORTAP_CPU, TENSORTAP_CUDA_HOST, TENSORTAP_ROCM_HOST].iter().any(|&host| host as i32 == device);
+        if !is_host && stream.is_none() {
+            let instead =
+                if device == TENSORTAP_ASCEND as i32 { "use tensortap_record_device" } else { "copy the tensor over first" };
+            return wrong(format!("the host cannot read memory of device type {device}; {instead}"));
         }
         if self.dtype.lanes != 1 {
             return wrong(format!("dtype.lanes is {}, and must be 1", self.dtype.lanes));
         }
-        if !(0..=MAX_DIMENSIONS).contains(&self.ndim) || (self.ndim > 0 && self.shape.is_null()) {
-            return wrong(format!("ndim is {}; it must be 0 to {MAX_DIMENSIONS}, with that many in shape", self.ndim));
-        }
-        // SAFETY: the caller promises `ndim` numbers behind each of the two pointers that is not NULL.
-        let numbers = |start: *const i64| (0..self.ndim as usize).map(move |axis| unsafe { start.add(axis).read() });
-        let Ok(shape) = numbers(self.shape).map(u64::try_from).collect::<Result<Shape, _>>() else {
-            return wrong("the shape has a negative length".into());
-        };
-        let strides: Strides = if self.strides.is_null() {
-            TensorView::row_major_strides(&shape)
-        } else {
-            numbers(self.strides).collect()
-        };
-        let first = (self.data as usize).wrapping_add(self.byte_offset as usize);
-        let allocation = if self.data.is_null() { 0..0 } else { 1..usize::MAX };
+        let first = if self.data.is_null() { 0 } else { (self.data as usize).wrapping_add(self.byte_offset as usize) };
         // SAFETY: the caller's promise.
-        unsafe { host_view(first, allocation, dtype_of(self.dtype.code, self.dtype.bits)?, &shape, &strides) }
+        unsafe {
+            let shape = Located::shape_of(numbers(self.shape, self.ndim)?)?;
+            let mut tensor = Located::row_major(first, dtype_of(self.dtype.code, self.dtype.bits)?, shape);
+            if !self.strides.is_null() {
+                tensor.strides = numbers(self.strides, self.ndim)?.into();
+            }
+            Ok(tensor.source(stream)?)
+        }
+    }
+}
+
+impl tensortap_acl_tensor {
+    /// # Safety
+    /// The fields describe memory as [`Located::source`] needs it.
+    pub unsafe fn source(&self, stream: Stream) -> Result<Source<'_>, Error> {
+        let (dtype, format) = (AclDType(self.dtype), AclFormat(self.format));
+        // SAFETY: the caller's promise.
+        unsafe {
+            let tensor = Located::stored(self.data as usize, self.bytes, dtype, format, numbers(self.shape, self.ndim)?)?;
+            Ok(tensor.source(self.on_device.then_some(stream))?)
+        }
     }
 }
 

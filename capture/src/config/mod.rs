@@ -4,7 +4,7 @@ mod numbers;
 mod table;
 
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value as Json};
@@ -13,6 +13,7 @@ pub use numbers::NumberSet;
 use table::Table;
 
 const MIB: f64 = (1 << 20) as f64;
+const MAX_PINNED_BYTES: u64 = 1 << 40;
 const MAX_FILE_BYTES: u64 = 16 << 20;
 /// msprobe's other tasks. Their sections may stay in a file, but they cannot be chosen.
 const OTHER_TASKS: [&str; 7] =
@@ -40,6 +41,8 @@ pub enum Level {
     L0,
     #[default]
     L1,
+    /// CANN's operators.
+    L2,
     #[serde(rename = "mix")]
     Mix,
     #[serde(rename = "debug")]
@@ -72,6 +75,16 @@ pub enum DataMode {
     Backward,
     Input,
     Output,
+}
+
+/// How CANN's operators are reached.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CannRoute {
+    #[default]
+    Auto,
+    Preload,
+    Callback,
 }
 
 #[derive(Deserialize)]
@@ -118,6 +131,9 @@ pub struct Config {
     pub queue_bytes: usize,
     pub max_bytes: Option<u64>,
     pub compress_tensors: bool,
+    pub cann_route: CannRoute,
+    pub pinned_bytes: usize,
+    pub device_timeout: Duration,
     pub scope: Option<[String; 2]>,
     pub list: Vec<String>,
     pub tensor_list: Vec<String>,
@@ -155,7 +171,6 @@ fn read_object(path: &Path) -> Result<Map<String, Json>, ConfigError> {
 impl Config {
     fn from_table(mut top: Table) -> Result<Self, ConfigError> {
         top.refuse_values("task", &OTHER_TASKS, "the tasks are statistics, tensor and structure")?;
-        top.refuse_values("level", &["L2"], "the levels are L0, L1, mix and debug")?;
         top.refuse_key("load")?;
         let task: Task = top.take("task")?.unwrap_or_default();
         let mut section = top.section(&spelling(task))?;
@@ -188,6 +203,9 @@ impl Config {
             queue_bytes: mebibytes(&mut top, "queue_mib")?.unwrap_or(64 << 20) as usize,
             max_bytes: mebibytes(&mut top, "max_size_mib")?,
             compress_tensors: top.take("compress_tensors")?.unwrap_or(false),
+            cann_route: top.take("cann_route")?.unwrap_or_default(),
+            pinned_bytes: mebibytes(&mut top, "pinned_mib")?.unwrap_or(128 << 20).min(MAX_PINNED_BYTES) as usize,
+            device_timeout: seconds(&mut top, "device_timeout_s")?.unwrap_or(Duration::from_secs(60)),
             scope: match <[String; 2]>::try_from(scope) {
                 Ok(ends) => Some(ends),
                 Err(names) if names.is_empty() => None,
@@ -199,6 +217,10 @@ impl Config {
             summary_mode: section.take("summary_mode")?.unwrap_or_default(),
             slices: section.take("slice")?.unwrap_or_default(),
         };
+        let has_mode = |mode| config.data_mode.contains(&mode);
+        if config.level == Level::L2 && has_mode(DataMode::Forward) != has_mode(DataMode::Backward) {
+            return Err(section.error("data_mode", "level L2 cannot tell forward from backward; use input or output"));
+        }
         top.warn_of_unknown_keys(&section);
         section.warn_of_unknown_keys(&top);
         Ok(config)
@@ -224,8 +246,16 @@ fn names(section: &mut Table, key: &'static str) -> Result<Vec<String>, ConfigEr
 }
 
 fn mebibytes(table: &mut Table, key: &'static str) -> Result<Option<u64>, ConfigError> {
+    Ok(positive(table, key)?.map(|size| (size * MIB) as u64))
+}
+
+fn seconds(table: &mut Table, key: &'static str) -> Result<Option<Duration>, ConfigError> {
+    Ok(positive(table, key)?.map(|time| Duration::try_from_secs_f64(time).unwrap_or(Duration::MAX)))
+}
+
+fn positive(table: &mut Table, key: &'static str) -> Result<Option<f64>, ConfigError> {
     match table.take::<f64>(key)? {
         Some(size) if size <= 0.0 => Err(table.error(key, format!("it must be above 0, not {size}"))),
-        size => Ok(size.map(|size| (size * MIB) as u64)),
+        size => Ok(size),
     }
 }

@@ -21,6 +21,7 @@ use crate::claim::Claim;
 use crate::config::Config;
 use crate::queue::{Producer, queue};
 use crate::symbols::Symbols;
+pub use thread::block_signals;
 
 /// Most calls hand over one or two at a time, which then need no allocation.
 pub type Values = smallvec::SmallVec<[Value<Arc<Content>>; 2]>;

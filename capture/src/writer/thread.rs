@@ -174,7 +174,7 @@ impl Files {
 }
 
 /// The host's signals are for the host's threads, and a file size limit must not kill it with SIGXFSZ.
-fn block_signals() {
+pub fn block_signals() {
     let mut all = std::mem::MaybeUninit::uninit();
     // SAFETY: `sigfillset` initialises the set before `pthread_sigmask` reads it.
     unsafe {

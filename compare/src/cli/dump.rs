@@ -3,11 +3,11 @@
 use std::ffi::OsString;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::json;
-use tensortap_capture::config::ConfigSource;
+use tensortap_capture::config::{ConfigSource, Level};
 
 use super::Status;
 use crate::{Error, Result};
@@ -26,7 +26,7 @@ pub struct Flags {
     /// A config.json. The other flags replace its keys
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// L0 for modules, L1 or mix for operators too [default: L1]
+    /// L0 for modules, L1 or mix for operators too, L2 for CANN's operators [default: L1]
     #[arg(long, value_name = "L")]
     level: Option<String>,
     /// statistics, tensor or structure [default: statistics]
@@ -63,7 +63,8 @@ pub fn run(flags: Flags) -> Result<Status> {
     let overrides =
         given.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value)).collect();
     let mut source = ConfigSource { file: absolute(flags.config)?, overrides };
-    let dump_path = source.load().map_err(|error| Error::Usage(error.to_string()))?.dump_path;
+    let config = source.load().map_err(|error| Error::Usage(error.to_string()))?;
+    let (dump_path, preload) = (config.dump_path, (config.level == Level::L2).then(preload_list).transpose()?);
     source.overrides.insert("dump_path".into(), as_json(&dump_path)?);
 
     // Inside the dump, since nothing is left to clean up after the command, and other nodes can reach it there.
@@ -88,14 +89,23 @@ pub fn run(flags: Flags) -> Result<Status> {
         "overrides": source.overrides,
         "seed": seed,
         "deterministic": flags.deterministic,
+        "preloaded": preload.is_some(),
         "pid": std::process::id(),
     });
     let (program, arguments) = flags.command.split_first().expect("clap requires it");
-    let cause = Command::new(program)
+    let mut command = Command::new(program);
+    if let Some(preload) = preload {
+        command.env("LD_PRELOAD", preload).env_remove("TENSORTAP_CONFIG");
+    }
+    let cause = command
         .args(arguments)
         .env("PYTHONPATH", python_path)
         .env("TENSORTAP_LAUNCH", launch.to_string())
         .envs(seed.map(|seed| ("PYTHONHASHSEED", seed.to_string())))
         .exec();
     Err(Error::File { path: program.into(), cause })
+}
+
+fn preload_list() -> Result<OsString> {
+    Ok(std::env::current_exe().map_err(Error::at(Path::new("exe")))?.with_file_name("libtensortap.so").into())
 }

@@ -52,7 +52,8 @@ class PrecisionDebugger:
         identity, previous = (_config_identity(config_path), overrides), PrecisionDebugger._instance
         if previous is not None and identity in (previous._identity, (None, {})):
             return previous
-        session = Session.open(config_path, overrides)
+        from_environment = None if overrides else os.environ.get("TENSORTAP_CONFIG") or None
+        session = Session.open(from_environment if config_path is None else config_path, overrides)
         Automatic.give_way()
         if previous is not None:
             previous._patches.close()

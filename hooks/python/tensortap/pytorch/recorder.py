@@ -22,6 +22,7 @@ from tensortap.pytorch.environment import noting_graph_replays
 from tensortap.pytorch.functions import Functions
 from tensortap.pytorch.modules import Modules
 from tensortap.pytorch.names import Models, Names, as_list
+from tensortap.pytorch.npu import drain_task_queue
 from tensortap.pytorch.operators import Operators
 from tensortap.pytorch.optimizers import Optimizers
 from tensortap.pytorch.origins import Origins
@@ -47,6 +48,7 @@ class Recorder:
         self.functions = Functions(self._context, self._boundaries)
         self._on_outermost: Callable[[nn.Module], None] | None = None
         self._has_operators = False
+        self._is_l2 = session.settings()["level"] == "L2"
         # These are slow to put in place and do nothing while paused, so they stay from one selected step to the next.
         self._standing_hooks = ExitStack()
         self._hooks = ExitStack()
@@ -56,6 +58,8 @@ class Recorder:
 
     def start(self, model: Models = None, token_range: Sequence[int] | None = None, rank_id: int | None = None) -> None:
         as_list(model)
+        if token_range is not None and self._is_l2:
+            raise ValueError("token_range does not work at level L2; call step() for each token, and select steps")
         self._modules.token_range = _checked_range(token_range)
         if rank_id is not None:
             self._rank_id = checked_count("rank_id", rank_id)
@@ -66,10 +70,12 @@ class Recorder:
     def resume(self) -> None:
         """Starts as last time."""
         self._prepare()
+        self._drain()
         self.session.start()
         self._follow_session()
 
     def stop(self) -> None:
+        self._drain()
         self._collectives.poll()
         self._pause_hooks()
         self.session.stop()
@@ -114,6 +120,7 @@ class Recorder:
 
     def flush(self) -> None:
         """Returns once everything recorded so far can be read."""
+        self._drain()
         self.session.flush()
 
     def finish(self, error: BaseException | None = None) -> None:
@@ -170,7 +177,7 @@ class Recorder:
 
     def _resume_hooks(self) -> None:
         settings = self.session.settings()
-        if self._context.active or settings["level"] == "debug":
+        if self._context.active or settings["level"] in ("debug", "L2"):
             return
         self._install_standing_hooks()
         self._has_operators = settings["level"] != "L0"
@@ -213,7 +220,13 @@ class Recorder:
         self._on_outermost = None
         self._remove_hooks()
 
+    def _drain(self) -> None:
+        if self._is_l2:
+            with self._context.guard():
+                drain_task_queue()
+
     def _end_step(self) -> None:
+        self._drain()
         self._pause_hooks()
         self._collectives.end_step()
         self._parameters.end_step()

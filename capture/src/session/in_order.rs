@@ -1,0 +1,85 @@
+//! Recording for hooks that meet device tensors. While copies are under way, all else queues behind them, so the
+//! log has the order in which the program made its calls. The filters still decide at once.
+
+use std::sync::Arc;
+
+use tensortap_format::TensorView;
+use tensortap_format::entry::{Data, Outcome, Role, TensorTraits, Value};
+
+use super::Session;
+use crate::device::{DeviceError, Source, backlog};
+use crate::{CallHandle, CallSpec};
+
+impl Session {
+    pub fn begin_in_order(self: &Arc<Self>, spec: CallSpec) -> CallHandle {
+        let Some(backlog) = backlog::busy().filter(|_| self.is_recording()) else { return self.begin(spec) };
+        let (handle, call) = self.in_step(|step| step.select(spec));
+        if let Some(call) = call {
+            let session = self.clone();
+            backlog.then(move || session.in_step(|step| step.announce(call)));
+        }
+        handle
+    }
+
+    pub fn end_in_order(self: &Arc<Self>, call: CallHandle) {
+        self.in_step(|step| step.leave(call));
+        self.in_order(move |session| session.record(call, [], Some(Outcome::Returned)));
+    }
+
+    /// The tensor may be changed or freed once this returns; on a device, by what comes later on its stream.
+    pub fn record_in_order(
+        self: &Arc<Self>,
+        call: CallHandle,
+        role: Role,
+        slot: &str,
+        source: Source,
+    ) -> Result<(), DeviceError> {
+        let Some(symbols) = self.symbols().filter(|_| call.wants(role)) else { return Ok(()) };
+        let (host_bytes, Source { tensor, memory }) = (source.host_bytes(), source);
+        let traits = TensorTraits { layout: symbols.intern(&tensor.layout), ..TensorTraits::default() };
+        let (session, slot) = (self.clone(), symbols.intern(slot));
+        let read = move |bytes: Result<&[u8], DeviceError>| {
+            let view = bytes.and_then(|bytes| Ok(TensorView::strided(bytes, tensor.dtype, &tensor.shape, &tensor.strides)?));
+            let data = view.map_or_else(|error| session.lost(&error), |view| Data::Tensor(view, traits));
+            session.record(call, [Value { role, slot, data }], None);
+        };
+        match (host_bytes, backlog::busy()) {
+            (Some(bytes), None) => read(Ok(bytes)),
+            (_, Some(backlog)) => backlog.copy(memory, Box::new(read))?,
+            (None, None) => backlog::start(&self.config())?.copy(memory, Box::new(read))?,
+        }
+        Ok(())
+    }
+
+    /// Lists a tensor that could not be read, and marks the step as incomplete.
+    pub fn record_loss_in_order(self: &Arc<Self>, call: CallHandle, role: Role, slot: &str, why: DeviceError) {
+        let Some(slot) = self.symbols().map(|symbols| symbols.intern(slot)) else { return };
+        let data = self.lost(&why);
+        self.in_order(move |session| session.record(call, [Value { role, slot, data }], None));
+    }
+
+    /// Waits for the copies that are under way, so that they land in the step that made them.
+    pub(super) fn settle(&self) {
+        if backlog::busy().is_some()
+            && self.in_step(|_| true)
+            && let Err(error) = backlog::settle()
+        {
+            self.lost(&error);
+        }
+    }
+
+    fn lost(&self, why: &DeviceError) -> Data<TensorView<'static>> {
+        self.add_gap(&format!("tensors were not read: {why}"));
+        Data::Unreadable(self.symbols.intern(&why.to_string()))
+    }
+
+    fn in_order(self: &Arc<Self>, work: impl FnOnce(&Session) + Send + 'static) {
+        match backlog::busy() {
+            Some(backlog) => {
+                let session = self.clone();
+                backlog.then(move || work(&session));
+            }
+            None => work(self),
+        }
+    }
+}

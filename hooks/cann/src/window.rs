@@ -1,0 +1,226 @@
+//! Keeping CANN's dump switched on for just as long as a session at level L2 records, and saying what was missed.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::ffi::CStr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread::ThreadId;
+use std::time::{Duration, Instant};
+
+use parking_lot::ReentrantMutex;
+use tensortap_capture::Session;
+use tensortap_capture::config::{CannRoute, Level};
+use tensortap_capture::device::library::{find, is_interposed};
+use tensortap_capture::device::{PerProcess, Runtime};
+
+use crate::DUMP_LIBRARY;
+use crate::callback::{self, OfficialDump};
+use crate::operators::Operators;
+use crate::plans::Plans;
+
+pub const SWITCH: &CStr = c"_ZN3Adx18AdumpGetDumpSwitchENS_8DumpTypeE";
+/// `AdumpDumpTensorV2` in the old and the new string ABI.
+pub const HANDOVERS: [&CStr; 2] = [
+    c"_ZN3Adx17AdumpDumpTensorV2ERKSsS1_RKSt6vectorINS_12TensorInfoV2ESaIS3_EEPv",
+    c"_ZN3Adx17AdumpDumpTensorV2ERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEES7_RKSt6vectorINS_12TensorInfoV2ESaIS9_EEPv",
+];
+/// How long a queue thread may launch nothing before what it holds is given up.
+const QUEUE_PATIENCE: Duration = Duration::from_secs(10);
+
+static TAP: PerProcess<Tap> = PerProcess::new();
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Change {
+    /// Starting, pausing or flushing.
+    WithinStep,
+    Step,
+    Finish,
+}
+
+#[derive(Default)]
+struct Tap {
+    is_seam_open: AtomicBool,
+    has_opened_seam: AtomicBool,
+    may_retry: AtomicBool,
+    /// Reentrant, since CANN may call a hook from inside a call of ours, and a signal handler may call `exit`.
+    state: ReentrantMutex<RefCell<State>>,
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub session: Option<Arc<Session>>,
+    pub plans: Plans,
+    pub operators: Operators,
+    /// Second phases that have handed nothing over yet.
+    pub launches: HashMap<ThreadId, Launch>,
+    pub has_silent_launches: bool,
+    route: Route,
+    has_fired: bool,
+    /// What it would mean if nothing had come by the route that this step used.
+    silence: Option<&'static str>,
+}
+
+pub(crate) struct Launch {
+    pub name: String,
+    pub executor: usize,
+}
+
+#[derive(Default)]
+enum Route {
+    #[default]
+    Closed,
+    Seam,
+    Callback(OfficialDump),
+    Failed(String),
+}
+
+/// Whether CANN should be told that dumping is on.
+pub fn is_seam_open() -> bool {
+    TAP.get().is_some_and(|tap| tap.is_seam_open.load(Relaxed))
+}
+
+/// Whether CANN was ever told so, and may therefore hand over tensors that its own dump did not ask for.
+pub fn has_opened_seam() -> bool {
+    TAP.get().is_some_and(|tap| tap.has_opened_seam.load(Relaxed))
+}
+
+/// Makes a change to a session, with CANN's operators on the right side of it.
+pub fn change(session: &Arc<Session>, change: Change, work: impl FnOnce(&Session)) {
+    let is_followed = |state: &mut State| state.session.as_ref().is_some_and(|own| Arc::ptr_eq(own, session));
+    let mut work = Some(work);
+    if with_state(is_followed) == Some(true) {
+        let is_drained = drain(session.config().device_timeout.min(QUEUE_PATIENCE));
+        with_state(|state| {
+            if !is_drained {
+                session.add_gap("CANN operators were planned and did not run before capture paused or the step ended");
+            }
+            state.close(session, change);
+            work.take().map(|work| work(session));
+            state.open(session);
+        });
+    }
+    if let Some(work) = work {
+        work(session);
+        if change != Change::Finish && session.is_recording() && session.config().level == Level::L2 {
+            TAP.get_or_default();
+            with_state(|state| state.follow(session));
+        }
+    }
+}
+
+/// A session may start before CANN is loaded or initialised. By the first operator it is both.
+pub(crate) fn retry() {
+    if TAP.get().is_some_and(|tap| tap.may_retry.load(Relaxed)) {
+        with_state(|state| {
+            if let (Route::Failed(_), Some(session)) = (&state.route, state.session.clone()) {
+                state.open(&session);
+            }
+            TAP.get_or_default().may_retry.store(false, Relaxed);
+        });
+    }
+}
+
+/// `None` if no session was ever at level L2, or if this thread is in here already.
+pub(crate) fn with_state<T>(work: impl FnOnce(&mut State) -> T) -> Option<T> {
+    let state = TAP.get()?.state.lock();
+    state.try_borrow_mut().ok().map(|mut state| work(&mut state))
+}
+
+/// Waits for what torch_npu's queue thread has yet to launch, and then for the operator that it is in.
+fn drain(patience: Duration) -> bool {
+    let wait_for = |count: &dyn Fn(&State) -> usize| {
+        let (mut fewest, mut since) = (usize::MAX, Instant::now());
+        loop {
+            match with_state(|state| count(state)).unwrap_or(0) {
+                0 => return true,
+                left if left < fewest => (fewest, since) = (left, Instant::now()),
+                _ if since.elapsed() > patience => return false,
+                _ => std::thread::sleep(Duration::from_micros(200)),
+            }
+        }
+    };
+    let planned = with_state(|state| state.plans.mark()).unwrap_or(0);
+    let have_begun = wait_for(&|state| state.plans.queued(planned));
+    let begun = with_state(|state| {
+        state.plans.stop_expecting(planned);
+        state.operators.begun()
+    });
+    wait_for(&|state| state.operators.running(begun.unwrap_or(0))) && have_begun
+}
+
+impl State {
+    fn follow(&mut self, session: &Arc<Session>) {
+        if let Some(other) = self.session.clone() {
+            if other.is_recording() {
+                other.add_gap("another capture at level L2 began in the same process, and took over");
+            }
+            self.close(&other, Change::Finish);
+        }
+        *self = Self { session: Some(session.clone()), plans: std::mem::take(&mut self.plans), ..Self::default() };
+        self.open(session);
+    }
+
+    fn open(&mut self, session: &Arc<Session>) {
+        let is_wanted = session.is_recording() && session.config().level == Level::L2;
+        self.route = if is_wanted { choose_route(session).unwrap_or_else(Route::Failed) } else { Route::Closed };
+        let (tap, is_seam) = (TAP.get_or_default(), matches!(self.route, Route::Seam));
+        tap.has_opened_seam.fetch_or(is_seam, Relaxed);
+        tap.is_seam_open.store(is_seam, Relaxed);
+        tap.may_retry.store(matches!(self.route, Route::Failed(_)), Relaxed);
+    }
+
+    fn close(&mut self, session: &Session, change: Change) {
+        let silence = match std::mem::take(&mut self.route) {
+            Route::Closed => None,
+            Route::Seam => Some("no aclnn operator ran, or this CANN does not pass them through the preloaded library"),
+            Route::Callback(dump) => {
+                self.has_fired |= dump.finish(change == Change::Finish);
+                Some("no operator ran, or CANN's dump callback delivered none")
+            }
+            Route::Failed(why) => {
+                session.add_gap(&format!("the CANN hook never fired: {why}"));
+                None
+            }
+        };
+        self.has_fired |= self.operators.begun() > 0;
+        self.silence = silence.or(self.silence);
+        if std::mem::take(&mut self.has_silent_launches) | (self.launches.drain().count() > 0) {
+            session.add_gap("some CANN operators handed nothing over, as those that were planned before capture do");
+        }
+        if change == Change::WithinStep {
+            return;
+        }
+        // Once it has fired, a step without operators is the program's own doing.
+        if let Some(why) = self.silence.take().filter(|_| !self.has_fired) {
+            session.add_gap(&format!("the CANN hook never fired: {why}"));
+        }
+        if self.operators.end_step() {
+            session.add_gap("a CANN operator was being launched when the step ended");
+        }
+        if change == Change::Finish {
+            self.session = None;
+        }
+    }
+}
+
+fn choose_route(session: &Arc<Session>) -> Result<Route, String> {
+    // SAFETY: they are read as plain pointers.
+    let has_handover = || HANDOVERS.iter().any(|name| unsafe { find::<*const ()>(DUMP_LIBRARY, name) }.is_some());
+    let is_preloaded = is_interposed(DUMP_LIBRARY, SWITCH);
+    match session.config().cann_route {
+        CannRoute::Preload if is_preloaded => Ok(Route::Seam),
+        CannRoute::Preload => Err("libtensortap.so was not preloaded; use `tensortap dump --level L2`".into()),
+        CannRoute::Auto if is_preloaded && has_handover() => Ok(Route::Seam),
+        route => {
+            Runtime::loaded().map_err(|error| error.to_string())?;
+            let reason = match route {
+                CannRoute::Callback => "\"cann_route\" asks for it",
+                _ if has_handover() => "libtensortap.so was not preloaded, as `tensortap dump --level L2` would do",
+                _ => "this CANN is too old for the preloaded hook",
+            };
+            callback::start(session, reason).map(Route::Callback).map_err(|error| error.to_string())
+        }
+    }
+}
