@@ -3,7 +3,7 @@
 //! The real one is called outside the panic boundary, so that its C++ exceptions pass as they always did.
 
 use std::ffi::{CStr, c_void};
-use std::sync::OnceLock;
+use std::sync::{Once, OnceLock};
 
 use tensortap_cann::seam::{self, Handle, Record};
 use tensortap_cann::window::{self, HANDOVERS, SWITCH};
@@ -15,7 +15,7 @@ use tensortap_format::entry::Role;
 
 use crate::boundary::{guard, tensortap_text};
 use crate::cxx::{CxxString, CxxVector, NewString, OldString};
-use crate::environment;
+use crate::{environment, logging};
 
 const OPERATOR_DUMP: i32 = 1;
 const OVERFLOW_DUMP: i32 = 4;
@@ -61,7 +61,18 @@ fn hook(work: impl FnOnce()) {
     guard(work, |error| tracing::error!("{error}"));
 }
 
-/// Calls the real function, if there is one. It is looked for until it is found.
+fn missing<T: Default>(libraries: &[&str], symbol: &CStr) -> T {
+    static TOLD: Once = Once::new();
+    TOLD.call_once(|| {
+        hook(|| {
+            logging::start();
+            tracing::error!("{symbol:?} is not in {}, so CANN's call is lost; run without the preload", libraries[0]);
+        })
+    });
+    T::default()
+}
+
+/// Calls the real function. It is looked for until it is found.
 macro_rules! forward {
     ($libraries:expr, $symbol:expr, fn($($argument:ident: $type:ty),*) -> $result:ty) => {{
         static REAL: OnceLock<unsafe extern "C-unwind" fn($($type),*) -> $result> = OnceLock::new();
@@ -69,7 +80,7 @@ macro_rules! forward {
         // SAFETY: the symbol spells out this very type, and the arguments are the caller's own.
         unsafe {
             let find = || find_shadowed(libraries, symbol).map(|real| *REAL.get_or_init(|| real));
-            REAL.get().copied().or_else(find).map(|real| real($($argument),*)).unwrap_or_default()
+            REAL.get().copied().or_else(find).map_or_else(|| missing(libraries, symbol), |real| real($($argument),*))
         }
     }};
 }
@@ -134,13 +145,19 @@ handover!(
     fn new_handover(NewString)
 );
 
-watch!("_Z19InitL2Phase1ContextPKcPP13aclOpExecutor", fn first_phase(name: tensortap_text, executor: *mut c_void) {
-    environment::start_level_l2();
-    seam::planning(&name.read());
-});
-watch!("_Z19InitL2Phase2ContextPKcP13aclOpExecutor", fn second_phase(name: tensortap_text, executor: usize) {
-    seam::launching(&name.read(), executor);
-});
+watch!(
+    "_Z19InitL2Phase1ContextPKcPP13aclOpExecutor",
+    fn first_phase(name: tensortap_text, executor: *mut c_void) {
+        environment::start_level_l2();
+        seam::planning(&name.read());
+    }
+);
+watch!(
+    "_Z19InitL2Phase2ContextPKcP13aclOpExecutor",
+    fn second_phase(name: tensortap_text, executor: usize) {
+        seam::launching(&name.read(), executor);
+    }
+);
 
 macro_rules! arguments {
     ($($symbol:literal $name:ident => $note:ident($role:ident);)*) => {

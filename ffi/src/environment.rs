@@ -1,8 +1,8 @@
 //! The config that the environment names, and when a program that never calls us gets a session from it.
 
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use serde_json::Value as Json;
 use tensortap_capture::Session;

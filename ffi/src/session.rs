@@ -61,7 +61,7 @@ pub(crate) fn hand_out(session: Session) -> *mut tensortap_session {
 /// Opens a session from a config file, from a JSON object whose keys replace the file's, or from both.
 /// Either may be NULL. Returns NULL if the config is wrong. Nothing is recorded before tensortap_start.
 ///
-/// At level L2, the file that TENSORTAP_CONFIG names gives the default session, which is already started,
+/// At level L2 under LD_PRELOAD, the file that TENSORTAP_CONFIG names gives the default session, which is already started,
 /// and any other config ends that session.
 #[unsafe(no_mangle)]
 pub extern "C" fn tensortap_open(config_path: tensortap_text, config_json: tensortap_text) -> *mut tensortap_session {
@@ -72,6 +72,7 @@ pub extern "C" fn tensortap_open(config_path: tensortap_text, config_json: tenso
         let file = config_path.bytes().map(|path| OsStr::from_bytes(path).into());
         let source = ConfigSource { file, overrides };
         if environment::is_named_l2_file(&source)
+            && window::is_preloaded()
             && let Some(tensortap_session(default)) = default_session()
         {
             return Ok(Box::into_raw(Box::new(tensortap_session(default.clone()))));

@@ -118,10 +118,14 @@ impl tensortap_tensor {
         let wrong = |problem: String| Err(Error::Argument(problem));
         let device = self.device.device_type;
         let stream = stream.filter(|_| device == TENSORTAP_ASCEND as i32);
-        let is_host = [TENSORTAP_CPU, TENSORTAP_CUDA_HOST, TENSORTAP_ROCM_HOST].iter().any(|&host| host as i32 == device);
+        let is_host =
+            [TENSORTAP_CPU, TENSORTAP_CUDA_HOST, TENSORTAP_ROCM_HOST].iter().any(|&host| host as i32 == device);
         if !is_host && stream.is_none() {
-            let instead =
-                if device == TENSORTAP_ASCEND as i32 { "use tensortap_record_device" } else { "copy the tensor over first" };
+            let instead = if device == TENSORTAP_ASCEND as i32 {
+                "use tensortap_record_device"
+            } else {
+                "copy the tensor over first"
+            };
             return wrong(format!("the host cannot read memory of device type {device}; {instead}"));
         }
         if self.dtype.lanes != 1 {
@@ -147,7 +151,8 @@ impl tensortap_acl_tensor {
         let (dtype, format) = (AclDType(self.dtype), AclFormat(self.format));
         // SAFETY: the caller's promise.
         unsafe {
-            let tensor = Located::stored(self.data as usize, self.bytes, dtype, format, numbers(self.shape, self.ndim)?)?;
+            let tensor =
+                Located::stored(self.data as usize, self.bytes, dtype, format, numbers(self.shape, self.ndim)?)?;
             Ok(tensor.source(self.on_device.then_some(stream))?)
         }
     }

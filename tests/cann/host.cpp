@@ -165,16 +165,20 @@ void by_hand() {
   hold(false);
 }
 
+// One copy is under way and all threads are idle: AddressSanitizer's allocator does not survive a fork while in use.
 void forks() {
-  hold(true);
+  const tensortap_tensor x{counting({1}).storage, {TENSORTAP_ASCEND, 0}, 0, {TENSORTAP_FLOAT, 32, 1}, nullptr, nullptr, 0};
   npu_forward(-1);
-  if (fork() == 0) {
-    std::exit(3);
-  }
+  tensortap_scope_begin(session(), "fork", nullptr, nullptr, 0);
+  tensortap_flush(session());
+  hold(true);
+  tensortap_record_device(session(), TENSORTAP_INPUT, "x", &x, stream());
+  if (fork() == 0) std::exit(3);
   int status;
   wait(&status);
   std::printf("%d\n", WEXITSTATUS(status));
   hold(false);
+  tensortap_scope_end(session());
   npu_forward(-1);
 }
 

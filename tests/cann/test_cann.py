@@ -1,6 +1,7 @@
 """Level L2 and device tensors, against the stand-in for CANN. Every C++ program runs under AddressSanitizer."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -24,7 +25,15 @@ def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cann")
 
     def compile_(output, source, *flags):
-        common = ["-std=c++17", "-Wall", "-Wextra", "-Werror", "-pthread", f"-I{HERE / 'include'}", f"-I{ROOT / 'include'}"]
+        common = [
+            "-std=c++17",
+            "-Wall",
+            "-Wextra",
+            "-Werror",
+            "-pthread",
+            f"-I{HERE / 'include'}",
+            f"-I{ROOT / 'include'}",
+        ]
         search = ["-L.", "-Labi0", "-Wl,-rpath-link,.:abi0", "-Wl,--no-as-needed"]
         subprocess.run(["c++", *common, source, "-o", output, *search, *flags], cwd=folder, check=True)
 
@@ -84,7 +93,10 @@ def assert_is_one_forward(records, with_views=True):
         bent = np.tanh(product)
         expected = [[x, weight.T, product], [product, bent], [x, bent, x + bent]]
         for record, tensors in zip(list(records)[3 * layer :], expected):
-            assert [value.name for value in record.values] == [*(f"input.{n}" for n in range(len(tensors) - 1)), "output.0"]
+            assert [value.name for value in record.values] == [
+                *(f"input.{n}" for n in range(len(tensors) - 1)),
+                "output.0",
+            ]
             for value, tensor in zip(record.values, tensors):
                 if with_views:
                     np.testing.assert_allclose(value.numpy(), tensor, rtol=1e-5, strict=False)
@@ -218,7 +230,9 @@ def test_what_the_filters_leave_out_is_not_copied(host):
 
     assert copied(task="statistics", statistics={"list": ["aclnnTanh.1"], "data_mode": ["output"]}) == 4 * 8 * 4
     (record,) = tensortap.load("dump")
-    assert record.name == FORWARD[4] and [(value.name, value.stored) for value in record.values] == [("output.0", False)]
+    assert record.name == FORWARD[4] and [(value.name, value.stored) for value in record.values] == [
+        ("output.0", False)
+    ]
     assert copied(task="structure") == 0 and names(tensortap.load("dump")) == FORWARD
     assert copied(rank=[1]) == copied(step=[1]) == 0
     host("held", tensor={"scope": ["aclnnTanh.0", "aclnnMatmul.1"]})
@@ -311,8 +325,25 @@ def test_a_full_disk_does_not_stop_the_host(host, cli, small_disk):  # noqa: F81
     cli("compare", small_disk / "dump", small_disk / "dump", status=3)
 
 
-def test_the_launcher_preloads_any_program(built, environment, cli):
-    cli("dump", "-o", "a dump", "--level", "L2", "--task", "tensor", "--", built / "host", "model", env=environment(), status=0)
+def test_the_launcher_preloads_any_program_from_a_path_with_a_space(built, environment, cli, monkeypatch):
+    Path("my tools").mkdir()
+    shutil.copy(shutil.which("tensortap"), "my tools")
+    shutil.copy(LIBRARY, "my tools")
+    monkeypatch.setenv("PATH", f"{Path('my tools').resolve()}:{os.environ['PATH']}")
+    cli(
+        "dump",
+        "-o",
+        "a dump",
+        "--level",
+        "L2",
+        "--task",
+        "tensor",
+        "--",
+        built / "host",
+        "model",
+        env=environment(),
+        status=0,
+    )
     assert_is_one_forward(tensortap.load("a dump"))
     assert "hook never fired" in cli("dump", "-o", "empty", "--level", "L2", "--", "true", status=0).stderr
 
@@ -372,5 +403,8 @@ def test_without_cann_the_dump_says_so(capfd):
     with tensortap.capture(None, "dump", level="L2"):
         pass
     assert "no CANN runtime" in capfd.readouterr().err and "hook never fired" in tensortap.load("dump").gaps[0]
-    with pytest.raises(ValueError, match="token_range"), tensortap.capture(None, "dump", level="L2", token_range=[0, 1]):
+    with (
+        pytest.raises(ValueError, match="token_range"),
+        tensortap.capture(None, "dump", level="L2", token_range=[0, 1]),
+    ):
         pass

@@ -1,5 +1,6 @@
 //! The copies that are under way, whatever was recorded after them, and the worker that takes it all in order.
 
+use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -7,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
-use parking_lot::Mutex;
+use parking_lot::ReentrantMutex;
 
 use super::ring::Ring;
 use super::runtime::Event;
@@ -47,7 +48,8 @@ pub struct Backlog {
     ring: Ring,
     patience: Duration,
     /// The ring's position. Held for a whole tensor, which keeps its pieces together.
-    taken: Mutex<usize>,
+    /// Reentrant, since a signal handler may call `exit` meanwhile.
+    taken: ReentrantMutex<Cell<usize>>,
     freed: AtomicUsize,
     jobs: Sender<Job>,
     sent: AtomicUsize,
@@ -82,7 +84,11 @@ fn existing() -> Option<&'static Backlog> {
 impl Backlog {
     fn new(runtime: &'static Runtime, config: &Config) -> Result<Self, DeviceError> {
         extern "C" fn close() {
-            existing().inspect(|backlog| backlog.closed.store(true, Release));
+            if let Some(backlog) = existing() {
+                backlog.closed.store(true, Release);
+                // A copy that another thread has begun gets into the backlog first.
+                drop(backlog.taken.lock());
+            }
             _ = settle();
         }
         let ring = Ring::new(config.pinned_bytes);
@@ -99,7 +105,7 @@ impl Backlog {
             pool,
             ring,
             patience: config.device_timeout,
-            taken: Mutex::new(0),
+            taken: ReentrantMutex::default(),
             freed: AtomicUsize::new(0),
             jobs,
             sent: AtomicUsize::new(0),
@@ -117,6 +123,7 @@ impl Backlog {
 
     /// Gives the bytes of this moment to `reader`, later and on the worker. It waits only while the pool is full.
     pub fn copy(&self, memory: Memory, reader: Reader) -> Result<(), DeviceError> {
+        let taken = self.taken.lock();
         if self.closed.load(Acquire) {
             return Err(DeviceError::Exited);
         }
@@ -127,10 +134,10 @@ impl Backlog {
             }
             _ => {}
         }
-        let (mut taken, mut reader, tensor_length) = (self.taken.lock(), Some(reader), memory.len());
+        let (mut reader, tensor_length) = (Some(reader), memory.len());
         for offset in (0..tensor_length.max(1)).step_by(self.ring.largest_piece()) {
             let length = self.ring.largest_piece().min(tensor_length - offset);
-            let place = self.ring.place(*taken, length);
+            let place = self.ring.place(taken.get(), length);
             self.wait_until(|| self.jobs.len() < MAX_JOBS && self.ring.is_free(&place, self.freed.load(Acquire)))?;
             let address = self.pool + self.ring.offset(place.start);
             // SAFETY: the place is inside the pool and free, and a `Memory` is readable.
@@ -145,7 +152,7 @@ impl Backlog {
                     }
                 }
             };
-            *taken = place.end;
+            taken.set(place.end);
             let (is_first, reader) = (offset == 0, reader.take_if(|_| offset + length == tensor_length));
             let ring_end = place.end;
             self.send(Job::Collect(Piece { address, length, ring_end, event, is_first, tensor_length, reader }));
@@ -166,9 +173,8 @@ impl Backlog {
             if is_ready() {
                 return Ok(());
             }
-            let (_, since) = *last_progress.insert(
-                last_progress.filter(|&(seen, _)| seen == done).unwrap_or_else(|| (done, Instant::now())),
-            );
+            let (_, since) = *last_progress
+                .insert(last_progress.filter(|&(seen, _)| seen == done).unwrap_or_else(|| (done, Instant::now())));
             if self.stalled_at.load(Acquire) == done || since.elapsed() > self.patience {
                 self.stalled_at.store(done, Release);
                 return Err(DeviceError::Stalled);

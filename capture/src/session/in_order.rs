@@ -39,7 +39,8 @@ impl Session {
         let traits = TensorTraits { layout: symbols.intern(&tensor.layout), ..TensorTraits::default() };
         let (session, slot) = (self.clone(), symbols.intern(slot));
         let read = move |bytes: Result<&[u8], DeviceError>| {
-            let view = bytes.and_then(|bytes| Ok(TensorView::strided(bytes, tensor.dtype, &tensor.shape, &tensor.strides)?));
+            let view =
+                bytes.and_then(|bytes| Ok(TensorView::strided(bytes, tensor.dtype, &tensor.shape, &tensor.strides)?));
             let data = view.map_or_else(|error| session.lost(&error), |view| Data::Tensor(view, traits));
             session.record(call, [Value { role, slot, data }], None);
         };

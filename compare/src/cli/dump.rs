@@ -3,13 +3,14 @@
 use std::ffi::OsString;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::process::CommandExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use serde_json::json;
 use tensortap_capture::config::{ConfigSource, Level};
 
 use super::Status;
+use super::library::{find_library, preloading};
 use crate::{Error, Result};
 
 /// Python imports this at start-up, in the command and in every child that inherits its environment.
@@ -64,7 +65,8 @@ pub fn run(flags: Flags) -> Result<Status> {
         given.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value)).collect();
     let mut source = ConfigSource { file: absolute(flags.config)?, overrides };
     let config = source.load().map_err(|error| Error::Usage(error.to_string()))?;
-    let (dump_path, preload) = (config.dump_path, (config.level == Level::L2).then(preload_list).transpose()?);
+    let preload = (config.level == Level::L2).then(|| preloading(&find_library()?)).transpose()?;
+    let dump_path = config.dump_path;
     source.overrides.insert("dump_path".into(), as_json(&dump_path)?);
 
     // Inside the dump, since nothing is left to clean up after the command, and other nodes can reach it there.
@@ -95,7 +97,7 @@ pub fn run(flags: Flags) -> Result<Status> {
     let (program, arguments) = flags.command.split_first().expect("clap requires it");
     let mut command = Command::new(program);
     if let Some(preload) = preload {
-        command.env("LD_PRELOAD", preload).env_remove("TENSORTAP_CONFIG");
+        command.envs(preload).env_remove("TENSORTAP_CONFIG");
     }
     let cause = command
         .args(arguments)
@@ -104,8 +106,4 @@ pub fn run(flags: Flags) -> Result<Status> {
         .envs(seed.map(|seed| ("PYTHONHASHSEED", seed.to_string())))
         .exec();
     Err(Error::File { path: program.into(), cause })
-}
-
-fn preload_list() -> Result<OsString> {
-    Ok(std::env::current_exe().map_err(Error::at(Path::new("exe")))?.with_file_name("libtensortap.so").into())
 }

@@ -3,6 +3,7 @@
 mod compare;
 mod dump;
 mod export;
+mod library;
 mod msprobe;
 mod serve;
 mod show;

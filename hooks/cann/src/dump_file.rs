@@ -61,9 +61,10 @@ impl<'a> DumpFile<'a> {
         let (length, mut rest) = file.split_first_chunk().ok_or(SHORT)?;
         let mut take = |bytes: u64| rest.split_off(..bytes as usize).ok_or(SHORT);
         let header = Header::decode(take(u64::from_le_bytes(*length))?).map_err(|_| "its header is malformed")?;
-        let outputs = header.outputs.into_iter().map(|Output { dtype, format, shape, bytes }| {
-            (Role::Output, Input { dtype, format, shape, bytes })
-        });
+        let outputs = header
+            .outputs
+            .into_iter()
+            .map(|Output { dtype, format, shape, bytes }| (Role::Output, Input { dtype, format, shape, bytes }));
         let tensors = header.inputs.into_iter().map(|input| (Role::Input, input)).chain(outputs);
         let tensors = tensors.map(|(role, tensor)| take(tensor.bytes).map(|bytes| (role, tensor, bytes)));
         tensors.collect::<Result<_, _>>().map(Self)

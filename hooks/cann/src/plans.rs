@@ -128,7 +128,9 @@ impl Plans {
         if !candidates.all(|other| other.views.geometries().eq(first.views.geometries())) {
             return None;
         }
-        [&mut self.waiting, &mut self.past].into_iter().find_map(|plans| plans.remove(plans.iter().position(is_candidate)?))
+        [&mut self.waiting, &mut self.past]
+            .into_iter()
+            .find_map(|plans| plans.remove(plans.iter().position(is_candidate)?))
     }
 
     fn retire(&mut self, is_retired: impl Fn(usize, &Plan) -> bool) {

@@ -130,7 +130,9 @@ impl Record<'_> {
                     let dtype = self.dtype.dtype().unwrap_or(DType::U8);
                     Ok(raw(Located::row_major(self.address, dtype, Shape::from_slice(&[(left / dtype.size()) as u64]))))
                 }
-                None => Err(DeviceError::Other("neither a tensor's view nor the end of its allocation is known".into())),
+                None => {
+                    Err(DeviceError::Other("neither a tensor's view nor the end of its allocation is known".into()))
+                }
             },
         }
     }

@@ -86,6 +86,10 @@ pub fn has_opened_seam() -> bool {
     TAP.get().is_some_and(|tap| tap.has_opened_seam.load(Relaxed))
 }
 
+pub fn is_preloaded() -> bool {
+    is_interposed(DUMP_LIBRARY, SWITCH)
+}
+
 /// Makes a change to a session, with CANN's operators on the right side of it.
 pub fn change(session: &Arc<Session>, change: Change, work: impl FnOnce(&Session)) {
     let is_followed = |state: &mut State| state.session.as_ref().is_some_and(|own| Arc::ptr_eq(own, session));
@@ -179,6 +183,7 @@ impl State {
                 self.has_fired |= dump.finish(change == Change::Finish);
                 Some("no operator ran, or CANN's dump callback delivered none")
             }
+            Route::Failed(_) if Runtime::loaded().is_err() => Some("no CANN runtime is loaded in this process"),
             Route::Failed(why) => {
                 session.add_gap(&format!("the CANN hook never fired: {why}"));
                 None
@@ -208,7 +213,7 @@ impl State {
 fn choose_route(session: &Arc<Session>) -> Result<Route, String> {
     // SAFETY: they are read as plain pointers.
     let has_handover = || HANDOVERS.iter().any(|name| unsafe { find::<*const ()>(DUMP_LIBRARY, name) }.is_some());
-    let is_preloaded = is_interposed(DUMP_LIBRARY, SWITCH);
+    let is_preloaded = is_preloaded();
     match session.config().cann_route {
         CannRoute::Preload if is_preloaded => Ok(Route::Seam),
         CannRoute::Preload => Err("libtensortap.so was not preloaded; use `tensortap dump --level L2`".into()),

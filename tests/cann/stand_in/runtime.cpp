@@ -3,6 +3,7 @@
 #include <acl/acl.h>
 #include <sys/mman.h>
 
+#include <atomic>
 #include <condition_variable>
 #include <cstdio>
 #include <cstdlib>
@@ -50,17 +51,15 @@ struct Device {
   std::deque<Stream> streams;
   Context contexts[2] = {};
   size_t events = 0, copied = 0, pinned_bytes = 0, captured = 0;
-  bool is_held = false, is_initialised = false, is_unloaded = false;
+  bool is_held = false, is_initialised = false;
+  std::atomic<bool> is_unloaded = false;
   void (*on_state)(int32_t, int, void*) = nullptr;
 }& device = *new Device;
 
 thread_local Context* current = nullptr;
 
 struct Unloading {
-  ~Unloading() {
-    const Lock lock(device.mutex);
-    device.is_unloaded = true;
-  }
+  ~Unloading() { device.is_unloaded = true; }
 } unloading;
 
 void require(bool condition, const char* what) {

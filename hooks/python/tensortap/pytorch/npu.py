@@ -4,10 +4,10 @@ import torch
 
 
 def drain_task_queue() -> None:
-    """torch_npu launches operators from a thread of its own, so they would land on the wrong side of a start or stop."""
+    """torch_npu launches from a thread of its own, so operators could land on the wrong side of a start or stop."""
     npu = getattr(torch, "npu", None)
     if npu is not None and npu.is_initialized():
-        # Waiting would break a graph that is being captured. Releases before 7.0 cannot capture.
+        # Waiting would break a graph that is being captured. Older releases cannot capture.
         is_capturing = getattr(npu, "is_current_stream_capturing", lambda: False)
         if not is_capturing():
             npu.synchronize()
