@@ -1,10 +1,14 @@
-// A C++ ATB model that records its own tensors. With a second argument, that layer has the wrong activation.
-//
-//   cargo build --release
-//   c++ -std=c++17 examples/record_atb.cpp -Iinclude -Ltarget/release -ltensortap -Wl,-rpath,"$PWD/target/release" -I"$ATB_HOME_PATH/include" -L"$ATB_HOME_PATH/lib" -latb -I"$ASCEND_HOME_PATH/include" -L"$ASCEND_HOME_PATH/lib64" -lascendcl -o record_atb
-//   ./record_atb dump/golden && ./record_atb dump/target 1 && tensortap compare dump/target dump/golden
-//
-// Add -D_GLIBCXX_USE_CXX11_ABI=0 if ATB_HOME_PATH ends in cxx_abi_0.
+/* A C++ ATB model that records its own tensors. With a second argument, that layer has the wrong activation.
+ *
+ *   cargo build --release
+ *   c++ -std=c++17 examples/record_atb.cpp -Iinclude -Ltarget/release -ltensortap \
+ *     -Wl,-rpath,"$PWD/target/release" \
+ *     -I"$ATB_HOME_PATH/include" -L"$ATB_HOME_PATH/lib" -latb \
+ *     -I"$ASCEND_HOME_PATH/include" -L"$ASCEND_HOME_PATH/lib64" -lascendcl -o record_atb
+ *   ./record_atb dump/golden && ./record_atb dump/target 1 && tensortap compare dump/target dump/golden
+ *
+ * Add -D_GLIBCXX_USE_CXX11_ABI=0 if ATB_HOME_PATH ends in cxx_abi_0.
+ */
 #include <acl/acl.h>
 #include <atb/atb_infer.h>
 
@@ -31,7 +35,8 @@ atb::Tensor described() {
   return tensor;
 }
 
-void layer(const tensortap::Session& session, int index, bool faulty, const atb::VariantPack& pack, atb::Context* context) {
+void layer(const tensortap::Session& session, int index, bool faulty, const atb::VariantPack& pack,
+           atb::Context* context) {
   atb::infer::ActivationParam param{};
   param.activationType = faulty ? atb::infer::ACTIVATION_RELU : atb::infer::ACTIVATION_SIGMOID;
   atb::Operation* operation = nullptr;

@@ -193,11 +193,10 @@ enum tensortap_status tensortap_record_acl(const struct tensortap_session *sessi
  * Opens a session from a config file, from a JSON object whose keys replace the file's, or from both.
  * Either may be NULL. Returns NULL if the config is wrong. Nothing is recorded before tensortap_start.
  *
- * At level L2 under LD_PRELOAD, the file that TENSORTAP_CONFIG names gives the default session, which is already started,
- * and any other config ends that session.
+ * At level L2 under LD_PRELOAD, the file that TENSORTAP_CONFIG names gives the default session,
+ * which is already started. Any other config at that level ends that session.
  */
-struct tensortap_session *tensortap_open(tensortap_text config_path,
-                                         tensortap_text config_json);
+struct tensortap_session *tensortap_open(tensortap_text config_path, tensortap_text config_json);
 
 /**
  * The session of the config file that the environment variable TENSORTAP_CONFIG names, already started.

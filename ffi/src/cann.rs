@@ -3,6 +3,7 @@
 //! The real one is called outside the panic boundary, so that its C++ exceptions pass as they always did.
 
 use std::ffi::{CStr, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Once, OnceLock};
 
 use tensortap_cann::seam::{self, Handle, Record};
@@ -58,7 +59,7 @@ fn hook(work: impl FnOnce()) {
         work();
         Ok(())
     };
-    guard(work, |error| tracing::error!("{error}"));
+    guard(work, |error| _ = catch_unwind(AssertUnwindSafe(|| window::add_gap(&error.to_string()))));
 }
 
 fn missing<T: Default>(libraries: &[&str], symbol: &CStr) -> T {

@@ -61,8 +61,8 @@ pub(crate) fn hand_out(session: Session) -> *mut tensortap_session {
 /// Opens a session from a config file, from a JSON object whose keys replace the file's, or from both.
 /// Either may be NULL. Returns NULL if the config is wrong. Nothing is recorded before tensortap_start.
 ///
-/// At level L2 under LD_PRELOAD, the file that TENSORTAP_CONFIG names gives the default session, which is already started,
-/// and any other config ends that session.
+/// At level L2 under LD_PRELOAD, the file that TENSORTAP_CONFIG names gives the default session,
+/// which is already started. Any other config at that level ends that session.
 #[unsafe(no_mangle)]
 pub extern "C" fn tensortap_open(config_path: tensortap_text, config_json: tensortap_text) -> *mut tensortap_session {
     let open = || {

@@ -120,7 +120,8 @@ void npu_synchronize() {
 }
 
 void npu_forward(int faulty_layer) {
-  const aclTensor x = counting({kRows, kWidth}, 0.01f), product = counting({kRows, kWidth}), bent = counting({kRows, kWidth});
+  const aclTensor x = counting({kRows, kWidth}, 0.01f), product = counting({kRows, kWidth}),
+                  bent = counting({kRows, kWidth});
   const aclTensor weights = counting({3, kWidth, kWidth}, 0.0005f);
   for (int layer = 0; layer < 3; layer++) {
     run("aclnnMatmul", {x, view(weights, {kWidth, kWidth}, {1, kWidth}, layer * kWidth * kWidth)}, product);

@@ -26,13 +26,16 @@ namespace {
 tensortap_session* session() { return tensortap_default_session(); }
 void hold(bool held) { cann<void>("stand_in_hold", held); }
 size_t count(const char* what) { return cann<size_t>("stand_in_count", what); }
-int number_from(const char* variable, int otherwise) { return std::getenv(variable) ? std::atoi(std::getenv(variable)) : otherwise; }
+int number_from(const char* variable, int otherwise) {
+  return std::getenv(variable) ? std::atoi(std::getenv(variable)) : otherwise;
+}
 
 void model() {
   npu_forward(number_from("FAULTY_LAYER", -1));
   const double result = npu_result();
   const auto other_switch = cann<uint64_t>("_ZN3Adx18AdumpGetDumpSwitchENS_8DumpTypeE", 2);
-  std::printf("%.9g %d %zu %zu %lu\n", result, cann("stand_in_handovers"), count("copied"), count("pinned"), other_switch);
+  std::printf("%.9g %d %zu %zu %lu\n", result, cann("stand_in_handovers"), count("copied"), count("pinned"),
+              other_switch);
   cann("aclrtDestroyStream", stream());
   cann("aclrtResetDevice", 0);
   cann("aclFinalize");
@@ -104,6 +107,10 @@ void abandoned() {
   cann("aclDestroyAclOpExecutor", plan_copy(turned, out));
   run("aclnnTanh", {base}, out);
   run("aclnnCopy", {base}, out);
+  aclTensor larger = view(base, {64}, {1}, 0);
+  larger.storage_dims = {64};
+  cann("aclDestroyAclOpExecutor", plan_copy(larger, out));
+  run("aclnnCopy", {base}, out);
 }
 
 void planned_earlier() {
@@ -167,7 +174,8 @@ void by_hand() {
 
 // One copy is under way and all threads are idle: AddressSanitizer's allocator does not survive a fork while in use.
 void forks() {
-  const tensortap_tensor x{counting({1}).storage, {TENSORTAP_ASCEND, 0}, 0, {TENSORTAP_FLOAT, 32, 1}, nullptr, nullptr, 0};
+  const tensortap_tensor x{
+      counting({1}).storage, {TENSORTAP_ASCEND, 0}, 0, {TENSORTAP_FLOAT, 32, 1}, nullptr, nullptr, 0};
   npu_forward(-1);
   tensortap_scope_begin(session(), "fork", nullptr, nullptr, 0);
   tensortap_flush(session());

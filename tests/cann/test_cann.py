@@ -194,7 +194,7 @@ def test_a_repeatable_executor_keeps_its_view_at_new_addresses(host):
 def test_an_abandoned_plan_lends_its_view_to_nobody(host):
     host("abandoned")
     dump = tensortap.load("dump")
-    assert values(dump["Cann.aclnnCopy.0.forward"]) == [[[0, 1], [2, 3]]] * 2 and dump.complete
+    assert [values(record) for record in dump.find("Copy")] == [[[[0, 1], [2, 3]]] * 2] * 2 and dump.complete
 
 
 def test_an_operator_that_was_planned_before_capture_is_reported(host):

@@ -113,12 +113,15 @@ impl Plans {
 
     fn find(&mut self, name: &str, label: &str, inputs: &[Record]) -> Option<Plan> {
         let is_here = |plan: &Plan| plan.label.is_none() && plan.takes(name, inputs, |record, view| record.is_at(view));
-        if let Some(index) = self.waiting.iter().position(is_here) {
+        let fits = |plan: &Plan| plan.takes(name, inputs, |record, view| record.fits(view));
+        // An abandoned plan may describe a larger tensor that lay here before. But an operator may also reshape its
+        // arguments' storage while it plans, so the address alone is the second choice.
+        let is_exact = |plan: &Plan| is_here(plan) && fits(plan);
+        if let Some(index) = self.waiting.iter().position(is_exact).or_else(|| self.waiting.iter().position(is_here)) {
             return self.waiting.remove(index);
         }
-        let fits = |plan: &Plan| plan.takes(name, inputs, |record, view| record.fits(view));
         let repeated = self.past.iter().rposition(|plan| plan.label.as_deref() == Some(label) && fits(plan));
-        if let Some(index) = repeated.or_else(|| self.past.iter().position(is_here)) {
+        if let Some(index) = repeated.or_else(|| self.past.iter().position(is_exact)) {
             return self.past.remove(index);
         }
         // Its addresses were set after it was planned, as ATB does.

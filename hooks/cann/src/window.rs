@@ -101,7 +101,9 @@ pub fn change(session: &Arc<Session>, change: Change, work: impl FnOnce(&Session
                 session.add_gap("CANN operators were planned and did not run before capture paused or the step ended");
             }
             state.close(session, change);
-            work.take().map(|work| work(session));
+            if let Some(work) = work.take() {
+                work(session);
+            }
             state.open(session);
         });
     }
@@ -112,6 +114,11 @@ pub fn change(session: &Arc<Session>, change: Change, work: impl FnOnce(&Session
             with_state(|state| state.follow(session));
         }
     }
+}
+
+/// Marks the step that is being recorded as incomplete.
+pub fn add_gap(why: &str) {
+    with_state(|state| state.session.iter().for_each(|session| session.add_gap(why)));
 }
 
 /// A session may start before CANN is loaded or initialised. By the first operator it is both.

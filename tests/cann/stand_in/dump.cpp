@@ -20,7 +20,9 @@ std::string varint(uint64_t number) {
   return bytes + static_cast<char>(number);
 }
 std::string number(int field, uint64_t value) { return varint(field << 3) + varint(value); }
-std::string nested(int field, const std::string& bytes) { return varint(field << 3 | 2) + varint(bytes.size()) + bytes; }
+std::string nested(int field, const std::string& bytes) {
+  return varint(field << 3 | 2) + varint(bytes.size()) + bytes;
+}
 
 std::string file_of(const std::vector<Adx::TensorInfoV2>& tensors) {
   std::string header = nested(1, "2.0"), payload;
@@ -29,7 +31,8 @@ std::string file_of(const std::vector<Adx::TensorInfoV2>& tensors) {
     for (const int64_t length : tensor.shape) dims += varint(length);
     const int dtype = tensor.dtype == ACL_FLOAT ? 1 : tensor.dtype == ACL_INT32 ? 7 : 28;
     const std::string common = number(1, dtype) + number(2, tensor.format) + nested(3, nested(1, dims));
-    header += tensor.type == 0 ? nested(4, common + number(5, tensor.size)) : nested(3, common + number(6, tensor.size));
+    header +=
+        tensor.type == 0 ? nested(4, common + number(5, tensor.size)) : nested(3, common + number(6, tensor.size));
     const size_t readable = std::min(tensor.size, stand_in_bytes_left(tensor.address));
     payload.append(static_cast<char*>(stand_in_behind(tensor.address, readable)), readable);
     payload.append(tensor.size - readable, '\0');
@@ -56,7 +59,9 @@ bool has_own_dump() { return std::getenv("STAND_IN_OWN_DUMP"); }
 
 }  // namespace
 
-uint64_t Adx::AdumpGetDumpSwitch(DumpType type) { return type == DumpType::OPERATOR ? is_on || has_own_dump() : type == DumpType::EXCEPTION ? 7 : 0; }
+uint64_t Adx::AdumpGetDumpSwitch(DumpType type) {
+  return type == DumpType::OPERATOR ? is_on || has_own_dump() : type == DumpType::EXCEPTION ? 7 : 0;
+}
 
 int32_t Adx::AdumpDumpTensorV2(const std::string& first, const std::string& second,
                                const std::vector<TensorInfoV2>& tensors, aclrtStream stream) {

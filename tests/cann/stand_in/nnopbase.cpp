@@ -103,12 +103,16 @@ void RunStandAlone(aclOpExecutor* executor, aclrtStream stream) {
 extern "C" {
 int32_t aclGetViewShape(const aclTensor* tensor, int64_t** out, uint64_t* n) { return give(tensor->dims, out, n); }
 int32_t aclGetViewStrides(const aclTensor* tensor, int64_t** out, uint64_t* n) { return give(tensor->strides, out, n); }
-int32_t aclGetStorageShape(const aclTensor* tensor, int64_t** out, uint64_t* n) { return give(tensor->storage_dims, out, n); }
+int32_t aclGetStorageShape(const aclTensor* tensor, int64_t** out, uint64_t* n) {
+  return give(tensor->storage_dims, out, n);
+}
 int32_t aclGetViewOffset(const aclTensor* tensor, int64_t* offset) { return *offset = tensor->offset, 0; }
 int32_t aclGetDataType(const aclTensor* tensor, aclDataType* dtype) { return *dtype = tensor->dtype, 0; }
 int32_t aclGetRawTensorAddr(const aclTensor* tensor, void** address) { return *address = tensor->storage, 0; }
 int32_t aclGetTensorListSize(const aclTensorList* list, uint64_t* size) { return *size = list->members.size(), 0; }
 int32_t aclSetAclOpExecutorRepeatable(aclOpExecutor* executor) { return executor->is_repeatable = true, 0; }
 int32_t aclDestroyAclOpExecutor(aclOpExecutor* executor) { return delete executor, 0; }
-int32_t aclSetTensorAddr(aclOpExecutor*, size_t, aclTensor* tensor, void* address) { return tensor->storage = address, 0; }
+int32_t aclSetTensorAddr(aclOpExecutor*, size_t, aclTensor* tensor, void* address) {
+  return tensor->storage = address, 0;
+}
 }

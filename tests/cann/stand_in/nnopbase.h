@@ -36,5 +36,6 @@ void InitL2Phase1Context(const char* name, aclOpExecutor** executor);
 void InitL2Phase2Context(const char* name, aclOpExecutor* executor);
 int32_t CommonOpExecutorRun(void* workspace, uint64_t bytes, aclOpExecutor* executor, aclrtStream stream);
 
-aclOpExecutor* CreateExecutor(const char* kernel_name, Kernel kernel, std::vector<const aclTensor*> inputs, aclTensor* output);
+aclOpExecutor* CreateExecutor(const char* kernel_name, Kernel kernel, std::vector<const aclTensor*> inputs,
+                              aclTensor* output);
 void RunStandAlone(aclOpExecutor* executor, aclrtStream stream);

@@ -24,11 +24,21 @@ void fill(const aclTensor& out, Element element) {
   for (int64_t i = 0; i < count(out); i++) at(out, i) = element(i);
 }
 
-void add(const Tensors& in, const aclTensor& out) { fill(out, [&](int64_t i) { return at(in[0], i) + at(in[1], i); }); }
-void copy(const Tensors& in, const aclTensor& out) { fill(out, [&](int64_t i) { return at(in[0], i); }); }
-void tanh_of(const Tensors& in, const aclTensor& out) { fill(out, [&](int64_t i) { return std::tanh(at(in[0], i)); }); }
-void bad_tanh(const Tensors& in, const aclTensor& out) { fill(out, [&](int64_t i) { return std::tanh(1.05f * at(in[0], i)); }); }
-void arange(const Tensors&, const aclTensor& out) { fill(out, [](int64_t i) { return i; }); }
+void add(const Tensors& in, const aclTensor& out) {
+  fill(out, [&](int64_t i) { return at(in[0], i) + at(in[1], i); });
+}
+void copy(const Tensors& in, const aclTensor& out) {
+  fill(out, [&](int64_t i) { return at(in[0], i); });
+}
+void tanh_of(const Tensors& in, const aclTensor& out) {
+  fill(out, [&](int64_t i) { return std::tanh(at(in[0], i)); });
+}
+void bad_tanh(const Tensors& in, const aclTensor& out) {
+  fill(out, [&](int64_t i) { return std::tanh(1.05f * at(in[0], i)); });
+}
+void arange(const Tensors&, const aclTensor& out) {
+  fill(out, [](int64_t i) { return i; });
+}
 void nothing(const Tensors&, const aclTensor&) {}
 
 void cat(const Tensors& in, const aclTensor& out) {
@@ -62,13 +72,13 @@ bool is_tanh_faulty;
 
 }  // namespace
 
-#define OPERATOR(name, kernel, as_list)                                                                          \
-  int32_t name##GetWorkspaceSize(const aclTensorList* inputs, aclTensor* out, aclOpExecutor** executor) {        \
-    return plan(#name, kernel, as_list, inputs, out, executor);                                                  \
-  }                                                                                                              \
-  int32_t name(void* workspace, uint64_t bytes, aclOpExecutor* executor, aclrtStream stream) {                   \
-    InitL2Phase2Context(#name, executor);                                                                        \
-    return CommonOpExecutorRun(workspace, bytes, executor, stream);                                              \
+#define OPERATOR(name, kernel, as_list)                                                                   \
+  int32_t name##GetWorkspaceSize(const aclTensorList* inputs, aclTensor* out, aclOpExecutor** executor) { \
+    return plan(#name, kernel, as_list, inputs, out, executor);                                           \
+  }                                                                                                       \
+  int32_t name(void* workspace, uint64_t bytes, aclOpExecutor* executor, aclrtStream stream) {            \
+    InitL2Phase2Context(#name, executor);                                                                 \
+    return CommonOpExecutorRun(workspace, bytes, executor, stream);                                       \
   }
 
 extern "C" {

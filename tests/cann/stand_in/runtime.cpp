@@ -130,7 +130,9 @@ bool stand_in_is_initialised() { return device.is_initialised; }
 
 size_t stand_in_count(const char* what) {
   const Lock lock(device.mutex);
-  return !std::strcmp(what, "copied") ? device.copied : !std::strcmp(what, "pinned") ? device.pinned_bytes : device.captured;
+  return !std::strcmp(what, "copied")   ? device.copied
+         : !std::strcmp(what, "pinned") ? device.pinned_bytes
+                                        : device.captured;
 }
 
 aclError aclInit(const char*) { return device.is_initialised = true, 0; }
@@ -187,7 +189,8 @@ aclError aclrtMemcpy(void* to, size_t, const void* from, size_t bytes, aclrtMemc
   return std::memcpy(upward ? stand_in_behind(to, bytes) : to, upward ? from : stand_in_behind(from, bytes), bytes), 0;
 }
 
-aclError aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t bytes, aclrtMemcpyKind kind, aclrtStream stream) {
+aclError aclrtMemcpyAsync(void* to, size_t room, const void* from, size_t bytes, aclrtMemcpyKind kind,
+                          aclrtStream stream) {
   {
     const Lock lock(device.mutex);
     require(kind == ACL_MEMCPY_DEVICE_TO_HOST && bytes <= room, "a wrong copy");
@@ -251,7 +254,9 @@ aclError aclrtDestroyEvent(aclrtEvent event) {
 }
 
 aclError aclmdlRICaptureBegin(aclrtStream stream, int) { return static_cast<Stream*>(stream)->is_capturing = true, 0; }
-aclError aclmdlRICaptureEnd(aclrtStream stream, void**) { return static_cast<Stream*>(stream)->is_capturing = false, 0; }
+aclError aclmdlRICaptureEnd(aclrtStream stream, void**) {
+  return static_cast<Stream*>(stream)->is_capturing = false, 0;
+}
 aclError aclmdlRICaptureGetInfo(aclrtStream stream, int* status, void**) {
   return *status = static_cast<Stream*>(stream)->is_capturing, 0;
 }
