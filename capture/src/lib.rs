@@ -8,6 +8,7 @@ mod claim;
 pub mod config;
 mod content;
 mod course;
+pub mod device;
 mod fork;
 mod memo;
 mod payloads;

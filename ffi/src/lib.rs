@@ -8,7 +8,10 @@
 mod atb;
 mod binding;
 mod boundary;
+/// cbindgen:ignore
+mod cann;
 mod cxx;
+mod environment;
 mod logging;
 mod scope;
 mod session;

@@ -7,9 +7,10 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use serde_json::json;
-use tensortap_capture::config::ConfigSource;
+use tensortap_capture::config::{ConfigSource, Level};
 
 use super::Status;
+use super::library::{find_library, preloading};
 use crate::{Error, Result};
 
 /// Python imports this at start-up, in the command and in every child that inherits its environment.
@@ -26,7 +27,7 @@ pub struct Flags {
     /// A config.json. The other flags replace its keys
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// L0 for modules, L1 or mix for operators too [default: L1]
+    /// L0 for modules, L1 or mix for operators too, L2 for CANN's operators [default: L1]
     #[arg(long, value_name = "L")]
     level: Option<String>,
     /// statistics, tensor or structure [default: statistics]
@@ -63,7 +64,9 @@ pub fn run(flags: Flags) -> Result<Status> {
     let overrides =
         given.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value)).collect();
     let mut source = ConfigSource { file: absolute(flags.config)?, overrides };
-    let dump_path = source.load().map_err(|error| Error::Usage(error.to_string()))?.dump_path;
+    let config = source.load().map_err(|error| Error::Usage(error.to_string()))?;
+    let preload = (config.level == Level::L2).then(|| preloading(&find_library()?)).transpose()?;
+    let dump_path = config.dump_path;
     source.overrides.insert("dump_path".into(), as_json(&dump_path)?);
 
     // Inside the dump, since nothing is left to clean up after the command, and other nodes can reach it there.
@@ -88,10 +91,15 @@ pub fn run(flags: Flags) -> Result<Status> {
         "overrides": source.overrides,
         "seed": seed,
         "deterministic": flags.deterministic,
+        "preloaded": preload.is_some(),
         "pid": std::process::id(),
     });
     let (program, arguments) = flags.command.split_first().expect("clap requires it");
-    let cause = Command::new(program)
+    let mut command = Command::new(program);
+    if let Some(preload) = preload {
+        command.envs(preload).env_remove("TENSORTAP_CONFIG");
+    }
+    let cause = command
         .args(arguments)
         .env("PYTHONPATH", python_path)
         .env("TENSORTAP_LAUNCH", launch.to_string())

@@ -5,6 +5,7 @@ mod compare;
 mod dump;
 mod export;
 mod llm;
+mod library;
 mod msprobe;
 mod serve;
 mod show;

@@ -60,7 +60,7 @@ impl Source {
             Origin::Msprobe(request) => (request, "data", "info"),
             Origin::Tensortap(source) => {
                 let config = source.load()?;
-                let folder = |name| (config.level != Level::Debug).then(|| config.dump_path.join(name));
+                let folder = |name| is_about_operations(&config).then(|| config.dump_path.join(name));
                 let (layers, models) = (folder("layer"), folder("model"));
                 let watched = config.dump_enable.map(|_| source.clone());
                 return Ok(Self { origin, config, tensors: None, layers, models, tiling: None, watched });
@@ -121,9 +121,14 @@ impl Settings {
     }
 }
 
+/// Level L2 is CANN's operators, which would otherwise claim the same folders.
+fn is_about_operations(config: &Config) -> bool {
+    !matches!(config.level, Level::Debug | Level::L2)
+}
+
 /// As much of a config as the gates can apply. The session applies the rest, after ATB has made the copy.
 fn selection_of(config: &Config) -> Selection {
-    let is_on = config.dump_enable != Some(false) && config.level != Level::Debug;
+    let is_on = config.dump_enable != Some(false) && is_about_operations(config);
     // A dot matches the joints of a record's name, which a path does not have.
     let is_about_paths = config.scope.is_none() && !config.list.iter().any(|part| part.contains('.'));
     Selection {

@@ -11,7 +11,8 @@ use clap::{ValueEnum, value_parser};
 use jiff::{ToSpan, Zoned};
 use tensortap_atb::{Detail, Part, Request, Time};
 
-use super::preload;
+use super::child;
+use crate::cli::library::{find_library, preloading};
 use crate::cli::Status;
 use crate::{Error, Result};
 
@@ -119,13 +120,14 @@ enum Type {
 
 pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     let mut request = flags.request()?;
-    let (mut command, library) = (flags.command()?, preload::find_library()?);
+    let mut command = flags.command()?;
+    command.envs(preloading(&find_library()?)?);
     request.root = create_root(&flags.output).map_err(Error::at(&flags.output))?;
     let program = PathBuf::from(command.get_program());
     let ended =
         serde_json::to_string(&request).map_err(|error| Error::malformed(&request.root, error)).and_then(|json| {
             command.env(Request::VARIABLE, json);
-            preload::run(command, &library).map_err(Error::at(&program))
+            child::run(command).map_err(Error::at(&program))
         });
     // Only an empty folder can be removed.
     let was_called = fs::remove_dir(&request.root).is_err();

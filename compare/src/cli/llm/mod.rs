@@ -1,7 +1,7 @@
 //! `tensortap llm`, with the flags of `msit llm`.
 
 mod dump;
-mod preload;
+mod child;
 
 use std::io::Write;
 
