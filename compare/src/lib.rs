@@ -2,8 +2,11 @@
 
 mod align;
 pub mod cli;
+mod curves;
 mod error;
 mod export;
+mod hyper;
+mod logs;
 mod metrics;
 mod model;
 mod pipeline;

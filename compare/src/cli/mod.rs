@@ -1,6 +1,8 @@
 //! The command line. Each command has a file with its flags and what it does.
 
 mod compare;
+mod config_check;
+mod curves;
 mod dump;
 mod export;
 mod msprobe;
@@ -35,6 +37,9 @@ struct Cli {
 enum Command {
     Dump(dump::Flags),
     Compare(Box<compare::Flags>),
+    #[command(name = "config_check")]
+    ConfigCheck(config_check::Flags),
+    Curves(curves::Flags),
     Show(show::Flags),
     Export(export::Flags),
     #[command(hide = true)]
@@ -60,6 +65,8 @@ const SPELLINGS: &[(&str, &str)] = &[
     ("-am", "--api_mapping"),
     ("-da", "--diff_analyze"),
     ("-tensor_log", "--is_print_compare_log"),
+    ("-vc", "--verl-compare"),
+    ("-vv", "--verl-verify"),
 ];
 
 pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
@@ -69,6 +76,8 @@ pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
     let result = match Cli::parse_from(arguments).command {
         Command::Dump(flags) => dump::run(flags),
         Command::Compare(flags) => compare::run(*flags, &mut out),
+        Command::ConfigCheck(flags) => config_check::run(flags, &mut out),
+        Command::Curves(flags) => curves::run(flags, &mut out),
         Command::Show(flags) => show::run(flags, &mut out),
         Command::Export(flags) => export::run(flags, &mut out),
         Command::Serve(flags) => serve::run(flags, &mut out),

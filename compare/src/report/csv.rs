@@ -49,7 +49,7 @@ fn render(table: &Table, mode: Mode, rows: &[Row]) -> Vec<u8> {
 }
 
 /// Straight into the text: most cells are numbers, and a CSV writer would copy and scan each of them again.
-fn push(cell: &Cell, dialect: &csv_core::Writer, out: &mut Vec<u8>) {
+pub fn push(cell: &Cell, dialect: &csv_core::Writer, out: &mut Vec<u8>) {
     let mut digits = zmij::Buffer::new();
     match cell {
         // A spreadsheet would run these as formulas.
@@ -70,7 +70,7 @@ fn push(cell: &Cell, dialect: &csv_core::Writer, out: &mut Vec<u8>) {
     }
 }
 
-fn push_text(text: &str, dialect: &csv_core::Writer, out: &mut Vec<u8>) {
+pub fn push_text(text: &str, dialect: &csv_core::Writer, out: &mut Vec<u8>) {
     if !dialect.should_quote(text.as_bytes()) {
         return out.extend_from_slice(text.as_bytes());
     }

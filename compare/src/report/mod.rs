@@ -1,8 +1,8 @@
 //! Answers and rows as people and other programs read them.
 
-mod cells;
+pub mod cells;
 mod columns;
-mod csv;
+pub mod csv;
 mod errors;
 pub mod listing;
 mod sheets;
