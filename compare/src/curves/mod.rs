@@ -2,6 +2,7 @@
 //! Face; `pair` lines up their steps, and `analysis` says where they part.
 
 mod analysis;
+mod caveats;
 mod lines;
 mod names;
 mod pair;

@@ -15,6 +15,7 @@ pub const MAX_MEGABYTES: usize = 8;
 const BYTES_BEFORE: usize = 32 << 10;
 /// How much of its line is read to tell what a mention of the key is.
 const GLANCE_BYTES: usize = 400;
+const USUAL_CONFIG_BYTES: usize = 64 << 10;
 const PPRINT_WIDTH: usize = 80;
 
 #[derive(Default)]
@@ -55,7 +56,8 @@ pub fn locate(path: &Path) -> Result<Found> {
             }
         }
         before.extend(&block.bytes[block.bytes.len().saturating_sub(BYTES_BEFORE)..]);
-        before.drain(..before.len().saturating_sub(BYTES_BEFORE));
+        // Inside a line, the next block brings these bytes again.
+        before.drain(..before.len().saturating_sub(if block.is_inside_a_line { 0 } else { BYTES_BEFORE }));
         Ok(())
     })?;
     Ok(found)
@@ -97,12 +99,14 @@ fn form(bytes: &[u8], position: usize) -> Option<Form> {
     let before = pieces(&glance[line.start..quote - from]).pop()?.text;
     let text = pieces(&glance[quote - from..line.end]).swap_remove(0).text;
     let tokens: Vec<_> = Tokens::new(&text).collect();
-    let is_whole = tokens.last()?.end == text.trim_end().len();
+    let rest = text[tokens.last()?.end..].trim();
+    // As in `KeyError: 'actor_rollout_ref'`.
+    let is_prose = before.trim_end().trim_end_matches(':').ends_with(char::is_lowercase);
     match &tokens.iter().map(|token| &token.kind).collect::<Vec<_>>()[..] {
         [_, Kind::Colon, Kind::OpenDict, ..] => {}
-        // The line was cut here, unless it is prose such as `KeyError: 'actor_rollout_ref'`.
-        [_, Kind::Colon] if is_whole => {}
-        [_] if is_whole && !before.trim_end().ends_with(|c: char| c == ':' || c.is_lowercase()) => {}
+        // The line was cut here.
+        [_] | [_, Kind::Colon] if rest.is_empty() && !is_prose => {}
+        [_] | [_, Kind::Colon] if before.ends_with('{') && !rest.starts_with('<') => {}
         _ => return None,
     }
     let mut depth = 0;
@@ -116,7 +120,7 @@ fn form(bytes: &[u8], position: usize) -> Option<Form> {
     if !closes && !runs_on {
         return Some(Form::Printed);
     }
-    let rest = &bytes[position..bytes.len().min(position + (64 << 10))];
-    let is_wandb = memchr::memmem::find(&rest[line_around(rest, 0)], b"'_wandb': {").is_some();
+    let onward = &bytes[position..bytes.len().min(position + USUAL_CONFIG_BYTES)];
+    let is_wandb = memchr::memmem::find(&onward[line_around(onward, 0)], b"'_wandb': {").is_some();
     Some(if is_wandb { Form::Printed } else { Form::OneLine })
 }

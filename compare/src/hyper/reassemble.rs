@@ -5,10 +5,11 @@
 //! reading on could hang keys under the wrong parent.
 
 use super::start::Fragment;
-use crate::logs::{Builder, Kind, Literal, Place, Token, Tokens};
+use crate::logs::{Builder, Kind, Literal, Place, Token, Tokens, depth_after, is_whole};
 
 /// Warnings and tracebacks indent their quoted source by less.
 const DEEP: usize = 8;
+const CLOSED_EARLY: &str = "more brackets close than were opened";
 
 pub struct Reassembled {
     pub value: Literal,
@@ -62,9 +63,6 @@ pub fn reassemble(mut fragments: impl Iterator<Item = Fragment>) -> Result<Reass
     Err(Refusal::Unfinished { line, path: assembly.builder.path() })
 }
 
-const CLOSED_EARLY: &str = "more brackets close than were opened";
-const GARBLED: &str = "it is cut short or garbled";
-
 impl Assembly {
     /// The part of a fragment that belongs to the config, if any does.
     fn tokens_of<'a>(&mut self, text: &'a str) -> Result<Option<(&'a str, Vec<Token>)>, &'static str> {
@@ -92,8 +90,8 @@ impl Assembly {
         let must_be_ours = self.builder.depth() == 0
             || (is_quoted && is_in_place)
             || (text.trim_start().starts_with('\'') && indent >= DEEP)
-            || (has_key && (indent > 0 || self.indented_lines == 0));
-        if must_be_ours || is_in_place || self.builder.place != Place::Comma {
+            || (has_key && (indent > 0 || self.may_lack_indentation()));
+        if must_be_ours || is_in_place || !self.is_between_lines() {
             let mut depth = self.builder.depth() as isize;
             let last_bracket = tokens.iter().position(|token| {
                 depth += token.change_of_depth();
@@ -106,19 +104,31 @@ impl Assembly {
                 return Ok(Some((text, tokens)));
             }
         }
-        if must_be_ours { Err(GARBLED) } else { Ok(behind_noise(text)) }
+        if must_be_ours { Err("it is cut short or garbled") } else { Ok(behind_noise(text)) }
     }
 
     /// A value that someone printed between two lines of the config.
     fn is_stray_value(&self, text: &str, tokens: &[Token]) -> bool {
         let indent = self.indent(text);
-        let is_between_lines = self.builder.place == Place::Comma && !self.continues_line && !self.is_json;
+
         let is_value = match tokens {
             [only] => matches!(only.kind, Kind::Scalar(_)) && !text.trim_start().starts_with('\''),
             [.., last] => last.change_of_depth() < 0 && Builder::parse(text).is_some() && depth_after(tokens) == 0,
             [] => false,
         };
-        is_between_lines && is_value && indent < DEEP && self.builder.indentation() != Some(indent)
+        self.is_between_lines()
+            && !self.is_json
+            && is_value
+            && indent < DEEP
+            && self.builder.indentation() != Some(indent)
+    }
+
+    fn is_between_lines(&self) -> bool {
+        self.builder.place == Place::Comma && !self.continues_line
+    }
+
+    fn may_lack_indentation(&self) -> bool {
+        self.spaces.is_some() || self.indented_lines == 0
     }
 
     fn indent(&self, text: &str) -> usize {
@@ -141,7 +151,7 @@ impl Assembly {
                 self.indented_lines += 1;
                 Ok(expected)
             }
-            Some(expected) if indent == 0 && (self.spaces.is_some() || self.indented_lines == 0) => {
+            Some(expected) if indent == 0 && self.may_lack_indentation() => {
                 self.bare_lines += 1;
                 Ok(expected)
             }
@@ -169,21 +179,14 @@ impl Assembly {
     }
 }
 
-fn is_whole(text: &str, tokens: &[Token]) -> bool {
-    tokens.last().is_some_and(|last| last.end == text.trim_end().len())
-}
-
-fn depth_after(tokens: &[Token]) -> isize {
-    tokens.iter().map(Token::change_of_depth).sum()
-}
-
 /// A line of the config that follows a progress bar, or other text that ended in no newline.
 fn behind_noise(text: &str) -> Option<(&str, Vec<Token>)> {
+    const MAX_TRIES: usize = 8;
     let after_bar = text.match_indices("/s]").map(|(start, end)| start + end.len());
     let after_slow_bar = text.match_indices("s/it]").map(|(start, end)| start + end.len());
     let before_spaces =
         text.match_indices("        ").map(|(start, _)| start).filter(|&start| !text[..start].ends_with(' '));
-    after_bar.chain(after_slow_bar).chain(before_spaces).take(DEEP).find_map(|start| {
+    after_bar.chain(after_slow_bar).chain(before_spaces).take(MAX_TRIES).find_map(|start| {
         let tokens: Vec<_> = Tokens::new(&text[start..]).collect();
         let is_item = tokens.len() > 1 || tokens.first().is_some_and(Token::is_string);
         (is_item && is_whole(&text[start..], &tokens)).then_some((&text[start..], tokens))

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 use regex::Regex;
 
 use super::locate::{Excerpt, FIRST_KEY};
-use crate::logs::{Piece, line_around, pieces};
+use crate::logs::{Kind, Piece, Tokens, depth_after, is_whole, line_around, pieces};
 
 /// A brace before a key, or before the end of a line that was cut.
 static OPENING: LazyLock<Regex> = LazyLock::new(|| Regex::new(r#"\{ *(?:['"]|$)"#).expect("the pattern is valid"));
@@ -23,41 +23,46 @@ pub fn fragments(excerpt: &Excerpt) -> Option<impl Iterator<Item = Fragment>> {
     let lines_before = (1..excerpt.line).rev().zip(before.split(|&byte| byte == b'\n').rev().skip(1));
     let mut after = (excerpt.line..).zip(after.split(|&byte| byte == b'\n')).flat_map(numbered);
 
-    let mut head = Vec::new();
-    let key = loop {
+    let mut same_line = Vec::new();
+    let (key, Piece { process, text }) = loop {
         let (line, piece) = after.next()?;
-        let key = piece.text.find(&format!("'{FIRST_KEY}'")).or_else(|| piece.text.find(&format!("\"{FIRST_KEY}\"")));
-        head.push((line, piece));
-        if let Some(key) = key {
-            break key;
+        match ['\'', '"'].iter().find_map(|quote| piece.text.find(&format!("{quote}{FIRST_KEY}{quote}"))) {
+            Some(key) => break (key, piece),
+            None => same_line.push((line, piece)),
         }
     };
-    let (line, Piece { process, text }) = head.pop()?;
-    let mut own = Vec::new();
-    let (first, brace) = match OPENING.find(&text[..=key]) {
-        Some(brace) => (Fragment { line, text: text.clone() }, brace.start()),
-        None => {
-            own.push(Fragment { line, text: text.clone() });
-            let earlier = head.into_iter().rev().chain(lines_before.flat_map(|line| numbered(line).rev()));
-            let mut earlier = earlier.filter(|(_, piece)| piece.process == process);
-            loop {
-                let (line, piece) = earlier.next()?;
-                let rest = without_margin(&piece.text, text[..key].trim_end());
-                let rest = rest.strip_prefix(' ').unwrap_or(rest);
-                let brace =
-                    OPENING.find(rest).filter(|brace| brace.start() == 0).map(|_| piece.text.len() - rest.len());
-                match (Fragment { line, text: piece.text }, brace) {
-                    (fragment, Some(brace)) => break (fragment, brace),
-                    (fragment, None) => own.push(fragment),
-                }
-            }
-        }
-    };
-    let margin = first.text[..brace].to_owned();
-    let after = after.filter(move |(_, piece)| piece.process == process);
-    let rest = own.into_iter().rev().chain(after.map(|(line, piece)| Fragment { line, text: piece.text }));
+    let own =
+        move |(line, piece): (usize, Piece)| (piece.process == process).then_some(Fragment { line, text: piece.text });
+    let mut backwards = vec![Fragment { line: excerpt.line, text: text.clone() }];
+    let brace = OPENING.find(&text[..=key]).map(|brace| brace.start()).or_else(|| {
+        let earlier = same_line.into_iter().rev().chain(lines_before.flat_map(|line| numbered(line).rev()));
+        walk_back(earlier.filter_map(&own), text[..key].trim_end(), &mut backwards)
+    })?;
+    let mut first = backwards.pop()?;
+    let margin: String = first.text.drain(..brace).collect();
+    let rest = backwards.into_iter().rev().chain(after.filter_map(own));
     let rest = rest.map(move |Fragment { line, text }| Fragment { line, text: without_margin(&text, &margin).into() });
-    Some(std::iter::once(Fragment { line: first.line, text: first.text[brace..].into() }).chain(rest))
+    Some(std::iter::once(first).chain(rest))
+}
+
+/// The brace is on an earlier line if that was cut, or if a fork has a key that sorts first. Collects fragments up to
+/// the one that holds it, and gives its position there.
+fn walk_back(earlier: impl Iterator<Item = Fragment>, margin: &str, backwards: &mut Vec<Fragment>) -> Option<usize> {
+    let mut depth = 0;
+    for fragment in earlier {
+        let text = without_margin(&fragment.text, margin).trim_start();
+        let tokens: Vec<_> = Tokens::new(text).collect();
+        // The bracket of `[INFO] ...` is not the config's.
+        if is_whole(text, &tokens) || tokens.iter().any(|token| matches!(token.kind, Kind::Comma)) {
+            depth += depth_after(&tokens);
+        }
+        let brace = (depth > 0 && text.starts_with('{')).then_some(fragment.text.len() - text.len());
+        backwards.push(fragment);
+        if brace.is_some() {
+            return brace;
+        }
+    }
+    None
 }
 
 /// Drops a timestamp or a launcher's tag: a beginning that equals `margin` in all but its numbers.

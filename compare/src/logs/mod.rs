@@ -12,4 +12,4 @@ pub use builder::{Builder, Place};
 pub use literal::{Dict, Literal, serialize_float};
 pub use output::{Sheet, write_file};
 pub use pieces::{Piece, line_around, pieces};
-pub use tokens::{Kind, Token, Tokens};
+pub use tokens::{Kind, Token, Tokens, depth_after, is_whole};

@@ -129,3 +129,12 @@ fn escaped(rest: &mut std::str::Chars) -> Option<char> {
     }
     Some(char::from_u32(code).unwrap_or(char::REPLACEMENT_CHARACTER))
 }
+
+/// Nothing but these tokens is in the text.
+pub fn is_whole(text: &str, tokens: &[Token]) -> bool {
+    tokens.last().is_some_and(|last| last.end == text.trim_end().len())
+}
+
+pub fn depth_after(tokens: &[Token]) -> isize {
+    tokens.iter().map(Token::change_of_depth).sum()
+}
