@@ -3,8 +3,11 @@
 mod advisor;
 mod align;
 pub mod cli;
+mod curves;
 mod error;
 mod export;
+mod hyper;
+mod logs;
 mod metrics;
 mod model;
 mod pipeline;

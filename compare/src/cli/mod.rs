@@ -2,10 +2,12 @@
 
 mod advisor;
 mod compare;
+mod config_check;
+mod curves;
 mod dump;
 mod export;
-mod llm;
 mod library;
+mod llm;
 mod msprobe;
 mod serve;
 mod show;
@@ -43,6 +45,9 @@ enum Command {
     OverflowCheck(advisor::OverflowFlags),
     #[command(subcommand)]
     Llm(llm::Command),
+    #[command(name = "config_check")]
+    ConfigCheck(config_check::Flags),
+    Curves(curves::Flags),
     Show(show::Flags),
     Export(export::Flags),
     #[command(hide = true)]
@@ -68,6 +73,8 @@ const SPELLINGS: &[(&str, &str)] = &[
     ("-am", "--api_mapping"),
     ("-da", "--diff_analyze"),
     ("-tensor_log", "--is_print_compare_log"),
+    ("-vc", "--verl-compare"),
+    ("-vv", "--verl-verify"),
 ];
 
 pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
@@ -80,6 +87,8 @@ pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
         Command::Advisor(flags) => advisor::run(flags, &mut out),
         Command::OverflowCheck(flags) => advisor::run_overflow_check(flags, &mut out),
         Command::Llm(command) => llm::run(command, &mut out),
+        Command::ConfigCheck(flags) => config_check::run(flags, &mut out),
+        Command::Curves(flags) => curves::run(flags, &mut out),
         Command::Show(flags) => show::run(flags, &mut out),
         Command::Export(flags) => export::run(flags, &mut out),
         Command::Serve(flags) => serve::run(flags, &mut out),

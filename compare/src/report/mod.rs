@@ -1,9 +1,9 @@
 //! Answers and rows as people and other programs read them.
 
 pub mod advice;
-mod cells;
+pub mod cells;
 mod columns;
-mod csv;
+pub mod csv;
 mod errors;
 pub mod listing;
 mod sheets;

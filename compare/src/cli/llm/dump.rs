@@ -12,8 +12,8 @@ use jiff::{ToSpan, Zoned};
 use tensortap_atb::{Detail, Part, Request, Time};
 
 use super::child;
-use crate::cli::library::{find_library, preloading};
 use crate::cli::Status;
+use crate::cli::library::{find_library, preloading};
 use crate::{Error, Result};
 
 pub const SPELLINGS: &[(&str, &str)] = &[

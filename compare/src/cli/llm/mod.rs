@@ -1,7 +1,7 @@
 //! `tensortap llm`, with the flags of `msit llm`.
 
-mod dump;
 mod child;
+mod dump;
 
 use std::io::Write;
 
