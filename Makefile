@@ -8,7 +8,7 @@ OLDER_TORCH := 2.5.1 2.7.1
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint test-rust test-python test-torch header bench install
+.PHONY: demo test lint test-rust test-python test-torch test-aarch64 header bench install
 
 demo: $(VENV)/.demo install
 	$(BIN)/python examples/find_the_fault.py
@@ -35,6 +35,10 @@ test-torch-%: $(VENV)/.pip
 	$(BIN)/uv pip install --quiet --python $(VENV)-$* torch==$* "transformers<4.54" numpy safetensors pytest pytest-xdist
 	$(VENV)-$*/bin/pip install --quiet .
 	PATH=$(abspath $(VENV)-$*)/bin:$$PATH pytest -n 2 --dist loadfile tests/pytorch
+
+# The Rust, C and preload tests for aarch64 Linux, under qemu-user. It installs with apt-get, and rustup or micromamba.
+test-aarch64: $(VENV)/.test install
+	tests/aarch64/run.sh
 
 header:
 	UPDATE_HEADER=1 cargo test --package tensortap-ffi --test header

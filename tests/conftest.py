@@ -7,6 +7,7 @@ import textwrap
 from pathlib import Path
 
 import pytest
+from machines import NOT_UNDER_QEMU, TARGET
 
 ROOT = Path(__file__).parents[1]
 # As a shared library, AddressSanitizer would refuse to come after a preloaded one.
@@ -16,6 +17,12 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
 sys.path.insert(0, str(ROOT / "tests"))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if TARGET.emulated and item.originalname in NOT_UNDER_QEMU:
+            item.add_marker(pytest.mark.skip(reason=f"{item.originalname}: {NOT_UNDER_QEMU[item.originalname]}"))
 
 
 @pytest.fixture(autouse=True)
@@ -31,11 +38,11 @@ def stand_in(tmp_path_factory):
 
     def build(program="decoder", abi=1, sanitized=False):
         out = shared / f"atb-abi{abi}{'-sanitized' * sanitized}"
-        variables = [f"OUT={out}", f"ABI={abi}", f"EXTRA={' '.join(SANITIZERS * sanitized)}"]
+        variables = [f"OUT={out}", f"ABI={abi}", f"CXX={TARGET.cxx}", f"EXTRA={' '.join(SANITIZERS * sanitized)}"]
         with out.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             subprocess.run(["make", "-sC", ROOT / "tests/atb/standin", *variables, out / program], check=True)
-        return out / program
+            return TARGET.runnable(out / program)
 
     return build
 
@@ -46,7 +53,7 @@ def cli():
 
     def run(*arguments, status=None, **options):
         done = subprocess.run(
-            ["tensortap", *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
+            [TARGET.command, *map(str, arguments)], capture_output=True, text=True, timeout=300, **options
         )
         assert "panicked" not in done.stderr, done.stderr
         assert status in (None, done.returncode), done.stdout + done.stderr

@@ -6,21 +6,23 @@ from pathlib import Path
 import pytest
 import tensortap
 from conftest import ROOT, SANITIZERS
+from machines import TARGET
 from models import config_file, names
 
-LIBRARY = next(Path(tensortap.__file__).parent.glob("libtensortap*.so"))
+LIBRARY = TARGET.library
 
 
-def build(source, link=True):
-    Path("libtensortap.so").symlink_to(LIBRARY)
-    compiler = ["c++", "-std=c++17"] if source.endswith(".cpp") else ["cc", "-std=c11"]
-    linking = ["-L.", "-ltensortap", f"-Wl,-rpath,{Path.cwd()}"] if link else []
+def build(source, link=True, machine=TARGET, folder=Path()):
+    (folder / "libtensortap.so").symlink_to(machine.library)
+    compiler = [machine.cxx, "-std=c++17"] if source.endswith(".cpp") else [machine.cc, "-std=c11"]
+    linking = [f"-L{folder}", "-ltensortap", f"-Wl,-rpath,{folder.resolve()}"] if link else []
     warnings = ["-Wall", "-Wextra", "-Werror", "-pthread", f"-I{ROOT / 'include'}"]
-    subprocess.run([*compiler, *warnings, ROOT / source, "-o", "program", *SANITIZERS, *linking], check=True)
+    subprocess.run([*compiler, *warnings, ROOT / source, "-o", folder / "program", *SANITIZERS, *linking], check=True)
+    return machine.runnable(folder / "program")
 
 
 def run(*arguments, **environment):
-    command = ["./program", *arguments]
+    command = [TARGET.runnable("program"), *arguments]
     return subprocess.run(command, env={**os.environ, **environment}, capture_output=True, text=True, check=True)
 
 
@@ -48,9 +50,10 @@ def test_the_cpp_example_has_its_fault_named():
 def test_a_program_that_was_not_linked_finds_the_preloaded_library():
     build("tests/c/preloaded.c", link=False)
     assert run().stdout == "no library\n"
-    assert run(LD_PRELOAD=str(LIBRARY)).stdout == "threads 1, not recording\n"
+    threads = f"threads {TARGET.threads_at_start}"
+    assert run(LD_PRELOAD=str(LIBRARY)).stdout == f"{threads}, not recording\n"
     assert not Path("dump").exists()
-    assert run(LD_PRELOAD=str(LIBRARY), TENSORTAP_CONFIG=config_file()).stdout == "threads 1, recording\n"
+    assert run(LD_PRELOAD=str(LIBRARY), TENSORTAP_CONFIG=config_file()).stdout == f"{threads}, recording\n"
     assert tensortap.load("dump")["answer.0.debug"]["output.0"].max == 42
 
 

@@ -2,7 +2,7 @@
 
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use serde_json::Value as Json;
 use tensortap_capture::Session;
@@ -68,11 +68,12 @@ pub fn leave_to_the_program() {
 /// Capture at level L2 begins when CANN first calls, so a process that runs no operator leaves no files.
 pub fn start_level_l2() {
     let has_met_cann = HAS_MET_CANN.get_or_default();
-    if !has_met_cann.load(Relaxed) {
+    if !has_met_cann.load(Acquire) {
         if !PROGRAM_HAS_OWN_SESSION.load(Relaxed) && is_level_l2() {
             tensortap_default_session();
         }
-        has_met_cann.store(true, Relaxed);
+        // A thread that skips this block must find the seam open, or its operator would be lost.
+        has_met_cann.store(true, Release);
     }
 }
 

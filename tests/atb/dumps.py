@@ -8,8 +8,9 @@ import subprocess
 from pathlib import Path
 
 import tensortap
+from machines import TARGET
 
-LIBRARY = next(Path(tensortap.__file__).parent.glob("libtensortap*.so"))
+LIBRARY = TARGET.library
 
 
 def until_shown(token, text):

@@ -9,6 +9,7 @@ import numpy
 import pytest
 import tensortap
 from dumps import LIBRARY, UNTIL_WHOLE, launch, listing, operations, path_of, preloaded, tensors
+from machines import TARGET
 from safetensors.numpy import load_file
 
 QKV = "2_Prefill_layer/0_Attention/0_QKVLinearSplitPack/0_NormLinear/1_LinearNoQuant/0_LinearOperation"
@@ -196,7 +197,7 @@ def test_what_cannot_work_is_refused_before_the_command_runs(cli, flags, named):
 def test_the_library_is_found_from_the_binary_even_in_a_path_with_a_space(cli, stand_in, place):
     prefix = Path("my tools").resolve()
     (prefix / "bin").mkdir(parents=True)
-    shutil.copy(shutil.which("tensortap"), prefix / "bin")
+    TARGET.copy_binary(prefix / "bin")
     environment = {**os.environ, "PATH": str(prefix / "bin")}
     assert "libtensortap.so was not found" in cli("llm", "dump", "--exec", "true", status=2, env=environment).stderr
     (prefix / place).parent.mkdir(parents=True, exist_ok=True)

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import tensortap
 from dumps import UNTIL_WHOLE, launch, listing, operations, preloaded, until_shown
+from machines import TARGET
 
 HOLD = "--hold " + shlex.quote(until_shown(1, "was running"))
 # The leak check needs all threads at rest.
@@ -100,7 +101,7 @@ def test_a_program_that_replaces_itself_with_another_model_keeps_both_dumps(cli,
 
 def test_terminating_the_launcher_terminates_the_command():
     script = "trap 'exit 5' TERM; touch started; while :; do sleep 0.1; done"
-    with subprocess.Popen(["tensortap", "llm", "dump", "--exec", f'sh -c "{script}"']) as launcher:
+    with subprocess.Popen([TARGET.command, "llm", "dump", "--exec", f'sh -c "{script}"']) as launcher:
         while not Path("started").exists() and launcher.poll() is None:
             time.sleep(0.01)
         launcher.send_signal(signal.SIGTERM)

@@ -11,11 +11,12 @@ import numpy as np
 import pytest
 import tensortap
 from conftest import ROOT
+from machines import TARGET
 from models import config_file, names
-from test_c_api import LIBRARY
 from test_nothing_lost import small_disk  # noqa: F401
 
 HERE = Path(__file__).parent
+LIBRARY = TARGET.library
 FORWARD = [f"Cann.aclnn{name}.{layer}.forward" for layer in range(3) for name in ("Matmul", "Tanh", "InplaceAdd")]
 VARIANTS = {"abi0": ["-D_GLIBCXX_USE_CXX11_ABI=0"], "abi1": [], "old": ["-DOLD_CANN"]}
 
@@ -35,7 +36,7 @@ def built(tmp_path_factory):
             f"-I{ROOT / 'include'}",
         ]
         search = ["-L.", "-Labi0", "-Wl,-rpath-link,.:abi0", "-Wl,--no-as-needed"]
-        subprocess.run(["c++", *common, source, "-o", output, *search, *flags], cwd=folder, check=True)
+        subprocess.run([TARGET.cxx, *common, source, "-o", output, *search, *flags], cwd=folder, check=True)
 
     def library(output, source, *flags):
         compile_(output, HERE / source, "-shared", "-fPIC", f"-Wl,-soname,{Path(output).name}", *flags)
@@ -74,7 +75,9 @@ def host(built, environment):
         if configured:
             variables["TENSORTAP_CONFIG"] = config_file(**{"level": "L2", "task": "tensor", **keys})
         env = environment(variant, preload, **variables)
-        done = subprocess.run([built / "host", program], env=env, capture_output=True, text=True, timeout=120)
+        done = subprocess.run(
+            [TARGET.runnable(built / "host"), program], env=env, capture_output=True, text=True, timeout=120
+        )
         assert done.returncode == status and "panicked" not in done.stderr, done.stderr
         return done
 
@@ -295,7 +298,9 @@ def test_device_tensors_by_the_c_call_keep_their_order_among_the_hosts(host):
 
 def test_the_atb_example_has_its_fault_named(built, environment):
     for arguments in (["golden"], ["target", "1"]):
-        subprocess.run([built / "example", *arguments], env=environment(ASAN_OPTIONS="detect_leaks=0"), check=True)
+        subprocess.run(
+            [TARGET.runnable(built / "example"), *arguments], env=environment(ASAN_OPTIONS="detect_leaks=0"), check=True
+        )
     golden = tensortap.load("golden")
     assert golden.complete and golden.records[0]["input.0"].hash == golden.records[1]["input.0"].hash
     culprit = tensortap.compare("target", "golden").culprit
@@ -327,7 +332,7 @@ def test_a_full_disk_does_not_stop_the_host(host, cli, small_disk):  # noqa: F81
 
 def test_the_launcher_preloads_any_program_from_a_path_with_a_space(built, environment, cli, monkeypatch):
     Path("my tools").mkdir()
-    shutil.copy(shutil.which("tensortap"), "my tools")
+    TARGET.copy_binary("my tools")
     shutil.copy(LIBRARY, "my tools")
     monkeypatch.setenv("PATH", f"{Path('my tools').resolve()}:{os.environ['PATH']}")
     cli(
@@ -339,7 +344,7 @@ def test_the_launcher_preloads_any_program_from_a_path_with_a_space(built, envir
         "--task",
         "tensor",
         "--",
-        built / "host",
+        TARGET.runnable(built / "host"),
         "model",
         env=environment(),
         status=0,

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::ffi::CStr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::thread::ThreadId;
 use std::time::{Duration, Instant};
 
@@ -78,12 +78,12 @@ enum Route {
 
 /// Whether CANN should be told that dumping is on.
 pub fn is_seam_open() -> bool {
-    TAP.get().is_some_and(|tap| tap.is_seam_open.load(Relaxed))
+    TAP.get().is_some_and(|tap| tap.is_seam_open.load(Acquire))
 }
 
 /// Whether CANN was ever told so, and may therefore hand over tensors that its own dump did not ask for.
 pub fn has_opened_seam() -> bool {
-    TAP.get().is_some_and(|tap| tap.has_opened_seam.load(Relaxed))
+    TAP.get().is_some_and(|tap| tap.has_opened_seam.load(Acquire))
 }
 
 pub fn is_preloaded() -> bool {
@@ -123,12 +123,12 @@ pub fn add_gap(why: &str) {
 
 /// A session may start before CANN is loaded or initialised. By the first operator it is both.
 pub(crate) fn retry() {
-    if TAP.get().is_some_and(|tap| tap.may_retry.load(Relaxed)) {
+    if TAP.get().is_some_and(|tap| tap.may_retry.load(Acquire)) {
         with_state(|state| {
             if let (Route::Failed(_), Some(session)) = (&state.route, state.session.clone()) {
                 state.open(&session);
             }
-            TAP.get_or_default().may_retry.store(false, Relaxed);
+            TAP.get_or_default().may_retry.store(false, Release);
         });
     }
 }
@@ -177,9 +177,10 @@ impl State {
         let is_wanted = session.is_recording() && session.config().level == Level::L2;
         self.route = if is_wanted { choose_route(session).unwrap_or_else(Route::Failed) } else { Route::Closed };
         let (tap, is_seam) = (TAP.get_or_default(), matches!(self.route, Route::Seam));
-        tap.has_opened_seam.fetch_or(is_seam, Relaxed);
-        tap.is_seam_open.store(is_seam, Relaxed);
-        tap.may_retry.store(matches!(self.route, Route::Failed(_)), Relaxed);
+        // Other threads read these with no lock, and whoever sees one must see those before it.
+        tap.has_opened_seam.fetch_or(is_seam, Release);
+        tap.is_seam_open.store(is_seam, Release);
+        tap.may_retry.store(matches!(self.route, Route::Failed(_)), Release);
     }
 
     fn close(&mut self, session: &Session, change: Change) {
