@@ -12,12 +12,12 @@ from models import config_file, names
 LIBRARY = TARGET.library
 
 
-def build(source, link=True, machine=TARGET, folder=Path()):
+def build(source, link=True, machine=TARGET, folder=Path(), sanitizers=SANITIZERS):
     (folder / "libtensortap.so").symlink_to(machine.library)
     compiler = [machine.cxx, "-std=c++17"] if source.endswith(".cpp") else [machine.cc, "-std=c11"]
     linking = [f"-L{folder}", "-ltensortap", f"-Wl,-rpath,{folder.resolve()}"] if link else []
     warnings = ["-Wall", "-Wextra", "-Werror", "-pthread", f"-I{ROOT / 'include'}"]
-    subprocess.run([*compiler, *warnings, ROOT / source, "-o", folder / "program", *SANITIZERS, *linking], check=True)
+    subprocess.run([*compiler, *warnings, ROOT / source, "-o", folder / "program", *sanitizers, *linking], check=True)
     return machine.runnable(folder / "program")
 
 

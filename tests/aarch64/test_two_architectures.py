@@ -18,8 +18,9 @@ DTYPES, LAYOUTS, FILLINGS = 18, 11, 2
 
 @pytest.fixture(scope="module")
 def record(tmp_path_factory):
+    # AddressSanitizer cannot start when qemu changes the size of a page.
     programs = {
-        machine: build("tests/c/every_tensor.c", machine=machine, folder=tmp_path_factory.mktemp("program"))
+        machine: build("tests/c/every_tensor.c", machine=machine, folder=tmp_path_factory.mktemp("c"), sanitizers=[])
         for machine in (NATIVE, TARGET)
     }
 

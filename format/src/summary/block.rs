@@ -180,7 +180,7 @@ fn accumulate<F: Float, S: Simd>(simd: S, totals: &mut Totals, index: usize, mom
     if scale == 1.0 {
         totals.squares += moments.squares;
     } else {
-        totals.extreme_norm = totals.extreme_norm.hypot(moments.squares.sqrt() * scale);
+        totals.extreme_norm = super::hypot(totals.extreme_norm, moments.squares.sqrt() * scale);
     }
     let signs = random(Stream::BlockSigns, index);
     let rotation = random(Stream::BlockRotation, index) as usize % BUCKETS;

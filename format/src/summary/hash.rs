@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use fearless_simd::{Level, dispatch};
 
-use super::keys::{HASH_KEYS, PAGE, Stream, mix, random};
+use super::keys::{HASH_KEYS, PAGE, Stream, WORD_KEYS, mix, random};
 
 const PIECE: usize = 256 * PAGE;
 
@@ -35,8 +35,15 @@ pub fn share(bytes: &[u8], offset: usize) -> u64 {
     for (index, page) in bytes.chunks(PAGE).enumerate() {
         let (pairs, rest) = page.as_chunks::<8>();
         let mut sum = 0u64;
-        for (&pair, &keys) in pairs.iter().zip(&HASH_KEYS.0) {
-            sum = sum.wrapping_add(keyed(pair, keys));
+        // The same sum. The compiler gives NEON only the first loop, and x86 needs no shuffles for the second.
+        if cfg!(target_arch = "aarch64") {
+            for (&word, &key) in pairs.as_flattened().as_chunks().0.iter().zip(&WORD_KEYS.0) {
+                sum = sum.wrapping_add(u64::from(u32::from_le_bytes(word)) * u64::from(key));
+            }
+        } else {
+            for (&pair, &keys) in pairs.iter().zip(&HASH_KEYS.0) {
+                sum = sum.wrapping_add(keyed(pair, keys));
+            }
         }
         if !rest.is_empty() {
             let mut padded = [0; 8];

@@ -46,6 +46,10 @@ pub struct Aligned<T>(pub T);
 pub static HASH_KEYS: Aligned<[u64; PAGE / 8]> =
     Aligned(table!(PAGE / 8, |i| random(Stream::HashKey, i) | 1 << 32 | 1));
 
+/// The same keys, one to an entry.
+pub static WORD_KEYS: Aligned<[u32; PAGE / 4]> =
+    Aligned(table!(PAGE / 4, |i| (HASH_KEYS.0[i / 2] >> (i % 2 * 32)) as u32));
+
 pub static SIGNS: Aligned<[f32; BLOCK]> =
     Aligned(table!(BLOCK, |i| if random(Stream::Sign, i) & 1 == 0 { 1.0 } else { -1.0 }));
 

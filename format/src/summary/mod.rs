@@ -124,7 +124,7 @@ impl Totals {
         self.widen(other.min, other.max);
         self.sum += other.sum;
         self.squares += other.squares;
-        self.extreme_norm = self.extreme_norm.hypot(other.extreme_norm);
+        self.extreme_norm = hypot(self.extreme_norm, other.extreme_norm);
         self.nan += other.nan;
         self.pos_inf += other.pos_inf;
         self.neg_inf += other.neg_inf;
@@ -140,7 +140,7 @@ impl Totals {
             min: if_any(self.min),
             max: if_any(self.max),
             mean: self.sum / finite as f64,
-            norm: self.squares.sqrt().hypot(self.extreme_norm),
+            norm: hypot(self.squares.sqrt(), self.extreme_norm),
             nan: self.nan,
             pos_inf: self.pos_inf,
             neg_inf: self.neg_inf,
@@ -148,6 +148,13 @@ impl Totals {
             sketch: Some(Sketch::new(buckets, dtype.is_float() && dtype.component() != DType::F64)),
         }
     }
+}
+
+/// Of two norms. The C library's `hypot` rounds differently on each architecture.
+fn hypot(a: f64, b: f64) -> f64 {
+    let (small, large) = if a < b { (a, b) } else { (b, a) };
+    let ratio = if small == large { 1.0 } else { small / large };
+    large * (1.0 + ratio * ratio).sqrt()
 }
 
 fn for_each_piece(view: &TensorView, pieces: Range<usize>, mut visit: impl FnMut(usize, Totals)) {
