@@ -1,6 +1,7 @@
 import fcntl
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -21,8 +22,9 @@ sys.path.insert(0, str(ROOT / "tests"))
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if TARGET.emulated and item.originalname in NOT_UNDER_QEMU:
-            item.add_marker(pytest.mark.skip(reason=f"{item.originalname}: {NOT_UNDER_QEMU[item.originalname]}"))
+        for name, reason in NOT_UNDER_QEMU.items():
+            if TARGET.emulated and re.match(name, item.name):
+                item.add_marker(pytest.mark.skip(reason=f"{item.name}: {reason}"))
 
 
 @pytest.fixture(autouse=True)

@@ -10,12 +10,16 @@ from pathlib import Path
 
 import tensortap
 
-OWN_PYTHON = "Python is this machine's, and cannot load an aarch64 library"
+OWN_PROGRAM = "it needs the library in a program of this machine's, such as Python or sh"
+# From a regular expression for the start of a test's name, to the reason.
 NOT_UNDER_QEMU = {
-    "test_python_uses_the_preloaded_copy": OWN_PYTHON,
-    "test_the_launcher_steps_a_pytorch_program": OWN_PYTHON,
-    "test_the_debugger_preloaded_or_loaded_too_late": OWN_PYTHON,
-    "test_without_cann_the_dump_says_so": OWN_PYTHON,
+    "test_python_uses_the_preloaded_copy": OWN_PROGRAM,
+    "test_the_launcher_steps_a_pytorch_program": OWN_PROGRAM,
+    "test_the_launcher_says_when_cann_never_called": OWN_PROGRAM,
+    "test_the_debugger_preloaded_or_loaded_too_late": OWN_PROGRAM,
+    "test_without_cann_the_dump_says_so": OWN_PROGRAM,
+    "test_a_command_without_atb_leaves_nothing_and_is_told_why": OWN_PROGRAM,
+    "test_what_cannot_work_is_refused_before_the_command_runs.*/absent": "qemu's posix_spawn hides a failed exec",
 }
 
 

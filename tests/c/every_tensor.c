@@ -1,6 +1,6 @@
 /* Records every dtype in awkward layouts, and the same bytes on every architecture. Prints the size of a page.
  *
- * With an argument, one bit differs in the tensors that are named for it. */
+ * With an argument, one bit differs in the tensor of that name. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

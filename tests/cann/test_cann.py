@@ -350,6 +350,9 @@ def test_the_launcher_preloads_any_program_from_a_path_with_a_space(built, envir
         status=0,
     )
     assert_is_one_forward(tensortap.load("a dump"))
+
+
+def test_the_launcher_says_when_cann_never_called(cli):
     assert "hook never fired" in cli("dump", "-o", "empty", "--level", "L2", "--", "true", status=0).stderr
 
 
