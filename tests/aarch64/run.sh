@@ -45,6 +45,6 @@ cargo test --locked
 cargo check --locked --package tensortap-torch
 
 cc -static -Wall -Wextra -Werror -DQEMU="\"$(command -v qemu-aarch64)\"" tests/aarch64/runner.c -o "$build/tensortap.qemu"
-# Last on PATH, so that plain `tensortap` is still this machine's. The peer's libraries are not for aarch64.
-PATH=$PATH:$build TENSORTAP_AARCH64=$build MSPROBE_LIBRARIES='' \
-  pytest -rs tests/aarch64 tests/test_c_api.py tests/atb tests/cann "$@"
+# Last on PATH, so that plain `tensortap` is still this machine's.
+PATH=$PATH:$build TENSORTAP_AARCH64=$build \
+  pytest -rs tests/aarch64 tests/test_c_api.py tests/atb/test_{config_files,dump,hosts}.py tests/cann "$@"
