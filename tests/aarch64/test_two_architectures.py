@@ -13,7 +13,9 @@ from test_c_api import build
 
 pytestmark = pytest.mark.skipif(not TARGET.emulated, reason="`make test-aarch64` runs these")
 
-DTYPES, LAYOUTS, FILLINGS = 18, 11, 2
+DTYPES = 18
+# Ten layouts of each and one more of bfloat16, with wild and with tame bits.
+TENSORS = (DTYPES * 10 + 1) * 2
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +54,7 @@ def test_both_write_the_same_summaries_and_both_find_them_identical(record, task
     record(NATIVE, "native", task)
     record(TARGET, "arm", task)
     native, arm = values("native"), values("arm")
-    assert len(arm) == DTYPES * LAYOUTS * FILLINGS and len({value.dtype for value in arm.values()}) == DTYPES
+    assert len(arm) == TENSORS and len({value.dtype for value in arm.values()}) == DTYPES
     assert all(value.hash for value in arm.values()) and any(value.nan and value.neg_inf for value in arm.values())
     assert arm == native
     assert verdicts("arm", "native") == verdicts("native", "arm") == ["identical"] * 2
@@ -61,7 +63,7 @@ def test_both_write_the_same_summaries_and_both_find_them_identical(record, task
 def test_aarch64_reads_what_this_machine_does(record):
     record(NATIVE, "native", "tensor")
     native, arm = (answer(machine, "serve", "--json", "native", requests="0\n") for machine in (NATIVE, TARGET))
-    assert native.count('"hash"') == DTYPES * LAYOUTS * FILLINGS and arm == native
+    assert native.count('"hash"') == TENSORS and arm == native
 
 
 def test_one_bit_is_a_difference_on_both(record):
@@ -82,4 +84,4 @@ def test_larger_pages_give_the_same_dump(record, page):
     arm, native = (
         [file.read_bytes() for file in sorted(Path(path).rglob("*.safetensors"))] for path in ("arm", "native")
     )
-    assert sum(map(len, arm)) > 16 << 20 and arm == native
+    assert sum(map(len, arm)) > 4 << 20 and arm == native

@@ -34,16 +34,17 @@ static const struct layout {
     {"gapped", 2, {40, 50}, {170, 3}, 0, 0},
     {"reversed", 2, {9, 500}, {-500, -1}, 4499, 0},
     {"broadcast", 3, {7, 1, 300}, {0, 999, 1}, 0, 0},
+    /* Only for bfloat16: pieces are joined alike for every dtype, and emulation is slow. */
     {"several_pieces", 2, {301, 449}, {1, 301}, 0, 0},
 };
 
-static uint8_t memory[301 * 449 * 16];
+static uint8_t memory[301 * 449 * 2];
 
 /* Wild bits hold NaN, infinities and subnormals. Tame ones are floats of a usual size, which take the fast path. */
 static void fill(tensortap_dtype dtype, bool is_tame) {
   static uint64_t state;
   const size_t element = dtype.bits / 8, number = dtype.code == TENSORTAP_COMPLEX ? element / 2 : element;
-  for (size_t at = 0; at < sizeof memory / 16 * element; at++) {
+  for (size_t at = 0; at < sizeof memory; at++) {
     state = state * 6364136223846793005u + 1442695040888963407u;
     memory[at] = state >> (dtype.code == TENSORTAP_BOOL ? 63 : 56);
     if (is_tame && dtype.code != TENSORTAP_BOOL && at % number == number - 1) memory[at] = (memory[at] & 0x80) | 0x3f;
@@ -56,7 +57,8 @@ int main(int argc, char **argv) {
     const tensortap_dtype dtype = dtypes[turn / 2];
     const bool is_tame = turn % 2;
     fill(dtype, is_tame);
-    for (const struct layout *layout = layouts; layout < layouts + COUNT(layouts); layout++) {
+    const struct layout *end = layouts + COUNT(layouts) - (dtype.code != TENSORTAP_BFLOAT);
+    for (const struct layout *layout = layouts; layout < end; layout++) {
       char name[64];
       snprintf(name, sizeof name, "%s_%s_%u_%u", layout->name, is_tame ? "tame" : "wild", dtype.code, dtype.bits);
       const uint64_t offset = layout->first_element * dtype.bits / 8 + layout->extra_bytes;
