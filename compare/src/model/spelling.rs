@@ -28,10 +28,16 @@ impl Trace {
         }
     }
 
+    pub fn spell_value(&mut self, value: ValueIx, name: &str) {
+        if self.value_name(value) != name {
+            self.spellings.values.insert(value, name.into());
+        }
+    }
+
     /// Names the value that was added last.
     pub fn spell_last_value(&mut self, name: &str) {
-        if let Some(value) = self.value_indices().next_back().filter(|&value| self.value_name(value) != name) {
-            self.spellings.values.insert(value, name.into());
+        if let Some(value) = self.value_indices().next_back() {
+            self.spell_value(value, name);
         }
     }
 }

@@ -5,15 +5,20 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use memmap2::Mmap;
+use memmap2::{Mmap, MmapMut};
 use tensortap_format::entry::Content;
 use tensortap_format::{Digest, Strides, TensorView};
 
 use crate::{Error, Result};
 
+/// Fills a buffer with the row-major bytes of a tensor that is made from stored ones.
+pub type Recipe = dyn Fn(&mut [u8]) -> Result<()> + Send + Sync;
+
 pub struct StoredFile {
     path: PathBuf,
     is_packed: bool,
+    /// With the length of what it makes. `path` is then only where its ingredients are.
+    recipe: Option<(Arc<Recipe>, usize)>,
     map: OnceLock<io::Result<Mmap>>,
 }
 
@@ -36,7 +41,11 @@ pub struct StoredBytes<'a> {
 
 impl StoredFile {
     pub fn new(path: PathBuf, is_packed: bool) -> Arc<Self> {
-        Arc::new(Self { path, is_packed, map: OnceLock::new() })
+        Arc::new(Self { path, is_packed, recipe: None, map: OnceLock::new() })
+    }
+
+    pub(super) fn made_by(path: PathBuf, recipe: Option<(Arc<Recipe>, usize)>) -> Arc<Self> {
+        Arc::new(Self { path, is_packed: false, recipe, map: OnceLock::new() })
     }
 
     pub fn path(&self) -> &Path {
@@ -45,6 +54,11 @@ impl StoredFile {
 
     pub fn bytes(&self) -> Result<&[u8]> {
         let map = || {
+            if let Some((recipe, length)) = &self.recipe {
+                let mut made = MmapMut::map_anon(*length)?;
+                recipe(&mut made).map_err(io::Error::other)?;
+                return made.make_read_only();
+            }
             let mut file = File::open(&self.path)?;
             if self.is_packed {
                 let mut unpacked = tempfile::tempfile()?;
@@ -64,8 +78,8 @@ impl Stored {
     /// one file for each tensor can have more files than a process may keep mapped.
     pub fn briefly(&self) -> Self {
         let is_shared = self.file.is_packed || self.digest.is_some();
-        let file = if is_shared { self.file.clone() } else { StoredFile::new(self.file.path.clone(), false) };
-        Self { file, ..self.clone() }
+        let own = || StoredFile::made_by(self.file.path.clone(), self.file.recipe.clone());
+        Self { file: if is_shared { self.file.clone() } else { own() }, ..self.clone() }
     }
 
     pub fn open(&self, content: &Content) -> Result<StoredBytes<'_>> {

@@ -1,5 +1,6 @@
 //! Finding what a dump argument holds, and reading each part of it into a [`Trace`].
 
+pub mod atb;
 mod checkpoint;
 pub mod files;
 mod leftovers;
@@ -43,11 +44,23 @@ pub struct Unit {
     pub path: PathBuf,
 }
 
+/// How much of a unit is wanted. A reader may give more.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Detail {
+    /// The outermost calls, and the tokens that the model was fed.
+    Outline,
+    Everything,
+}
+
 /// Who wrote a unit.
 enum Format {
     Native,
     /// With its dump.json or debug.json.
     Msprobe(PathBuf),
+    /// A token's folder of msit's or msprobe's ATB probe.
+    Atb,
+    /// A token's folder of msit's dump of a PyTorch model.
+    MsitTorch,
     Checkpoint,
 }
 
@@ -60,20 +73,44 @@ impl Format {
         if checkpoint::is_index(path) {
             return Some(Self::Checkpoint);
         }
+        if atb::is_token_folder(path) {
+            return Some(Self::Atb);
+        }
+        if atb::torch::is_token_folder(path) {
+            return Some(Self::MsitTorch);
+        }
         msprobe::entry_file(path).map(Self::Msprobe).or_else(|| checkpoint::is_at(path).then_some(Self::Checkpoint))
     }
 }
 
 impl Unit {
     pub fn read(&self) -> Result<Trace> {
+        let mut trace = self.read_as_recorded(Detail::Everything)?;
+        if atb::is_atb(&trace) {
+            atb::interpret(&mut trace, &self.path);
+        }
+        Ok(trace)
+    }
+
+    /// With an ATB dump's tensors as ATB gave them, and nothing from its topology.
+    pub fn read_as_recorded(&self, detail: Detail) -> Result<Trace> {
         let mut trace = match Format::of(&self.path) {
             Some(Format::Native) | None => return native::read(&self.path),
             Some(Format::Msprobe(file)) => msprobe::read(&file)?,
+            Some(Format::Atb) => atb::read(&self.path, detail)?,
+            Some(Format::MsitTorch) => atb::torch::read(&self.path, detail)?,
             Some(Format::Checkpoint) => checkpoint::read(&self.path)?,
         };
         // Only their folders' names tell these.
         (trace.header.step, trace.header.rank) = (self.step, self.folder.rank);
         Ok(trace)
+    }
+
+    pub fn is_atb(&self) -> bool {
+        match Format::of(&self.path) {
+            Some(Format::Native) => native::read_header(&self.path).is_ok_and(|header| header.level == atb::LEVEL),
+            format => matches!(format, Some(Format::Atb)),
+        }
     }
 }
 
@@ -87,9 +124,15 @@ impl Dump {
     pub fn open(path: &Path) -> Result<Self> {
         let (extent, mut units) = find_units(path)?;
         units.sort_by_key(|unit| (unit.step, unit.folder));
-        let mut notes = leftovers::remove(path, &mut units);
+        // Each ATB process has a folder of its own, so none is left over from an earlier run.
+        let is_atb = units.first().is_some_and(Unit::is_atb);
+        let mut notes = if is_atb { Vec::new() } else { leftovers::remove(path, &mut units) };
         notes.extend(ranks::note_on_processes(&units));
         Ok(Self { path: path.into(), extent, units, notes })
+    }
+
+    pub fn is_atb(&self) -> bool {
+        self.units.first().is_some_and(Unit::is_atb)
     }
 }
 
@@ -106,6 +149,7 @@ fn find_units(path: &Path) -> Result<(Extent, Vec<Unit>)> {
             let rank = parsed_ancestor(file, 1, RankFolder::parse).unwrap_or(first_rank);
             return only(parsed_ancestor(file, 2, parse_step_folder).unwrap_or_default(), rank);
         }
+        Some(Format::Atb | Format::MsitTorch) => return Ok((Extent::Rank, vec![atb::lone_unit(path)?])),
         Some(Format::Checkpoint) if path.is_file() => return only(Step(0), first_rank),
         _ => {}
     }
@@ -122,6 +166,9 @@ fn find_units(path: &Path) -> Result<(Extent, Vec<Unit>)> {
     let mut units = Vec::new();
     for (step, path) in subfolders(path, parse_step_folder)? {
         units.extend(ranks::folders(&path)?.into_iter().map(|(folder, path)| Unit { step, folder, path }));
+    }
+    if units.is_empty() {
+        units = atb::find_units(path)?;
     }
     // Last, since a run may have any file lying beside its steps.
     if units.is_empty() && format.is_some() { only(Step(0), first_rank) } else { Ok((Extent::Run, units)) }

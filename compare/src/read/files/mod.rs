@@ -9,18 +9,17 @@ use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use tensortap_format::entry::Content;
-use tensortap_format::summary::Summary;
 use tensortap_format::{DType, Shape, Strides, TensorView};
 
+use super::atb;
 use crate::model::{Datum, Numbers, Stored, StoredFile};
 use crate::{Error, Result};
 
 /// What is wrong with a file, without the file's name.
-type Parsed<T> = std::result::Result<T, String>;
+pub type Parsed<T> = std::result::Result<T, String>;
 
 /// NumPy's limit. It bounds the recursion over a tensor's axes.
-const MAX_AXES: usize = 64;
+pub const MAX_AXES: usize = 64;
 /// A broadcast tensor has more elements than its file, but a few bytes must not cost hours.
 const MAX_BROADCAST_BYTES: usize = 16 << 30;
 
@@ -51,20 +50,18 @@ impl TensorFile {
     pub fn open(path: &Path) -> Result<Self> {
         let file = StoredFile::new(path.into(), false);
         let mut unopened = BTreeSet::new();
-        let items = parse(file.bytes()?, &mut unopened).map_err(|problem| Error::malformed(path, problem))?;
+        let items = match file.bytes()? {
+            bytes if bytes.starts_with(atb::bin::MAGIC) => atb::lone_file(path)?,
+            bytes => parse(bytes, &mut unopened).map_err(|problem| Error::malformed(path, problem))?,
+        };
         Ok(Self { file, items, unopened })
     }
 
     /// Reads the whole tensor, to summarise it. The result does not keep the file mapped.
     pub fn numbers(&self, layout: &Layout) -> Result<Numbers> {
         let view = layout.view(self.file.bytes()?).map_err(|problem| Error::malformed(self.file.path(), problem))?;
-        let summary = Summary::with_workers(&view, |job| {
-            rayon::scope(|scope| (0..rayon::current_num_threads()).for_each(|_| scope.spawn(|_| job())));
-        });
-        let Layout { dtype, offset, ref shape, ref strides } = *layout;
-        let stored = Stored { file: self.file.clone(), offset, strides: strides.clone(), digest: None };
-        let content = Content { dtype, shape: shape.clone(), summary, checksum: None, payload: None };
-        Ok(Numbers { content, stored: Some(stored.briefly()) })
+        let Layout { offset, ref strides, .. } = *layout;
+        Ok(Numbers::of(&view, &Stored { file: self.file.clone(), offset, strides: strides.clone(), digest: None }))
     }
 }
 

@@ -1,0 +1,117 @@
+//! Tensors that are made from recorded ones: reordered, cut or joined. Their bytes exist only while they are read.
+
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use tensortap_format::entry::Content;
+use tensortap_format::summary::Summary;
+use tensortap_format::{DType, Shape, TensorView};
+
+use super::stored::Recipe;
+use super::{Numbers, Stored, StoredFile};
+use crate::{Error, Result};
+
+impl Numbers {
+    /// Summarises `view`, whose bytes `stored` leads to. The result does not keep them mapped.
+    pub fn of(view: &TensorView, stored: &Stored) -> Self {
+        let summary = Summary::with_workers(view, |job| {
+            rayon::scope(|scope| (0..rayon::current_num_threads()).for_each(|_| scope.spawn(|_| job())));
+        });
+        Self { stored: Some(stored.briefly()), ..Self::described(view.dtype(), view.shape().clone(), summary) }
+    }
+
+    pub fn described(dtype: DType, shape: Shape, summary: Summary) -> Self {
+        Self { content: Content { dtype, shape, summary, checksum: None, payload: None }, stored: None }
+    }
+
+    /// The length of the last axis.
+    pub fn width(&self) -> u64 {
+        self.content.shape.last().copied().unwrap_or(1)
+    }
+
+    /// How many rows of that width there are.
+    pub fn rows(&self) -> u64 {
+        self.content.elements() / self.width().max(1)
+    }
+
+    /// Walks the row-major elements from `first` on by `lengths` and `strides`, and gives what it meets the shape
+    /// `shape`. `None` if the tensor was not stored.
+    pub fn gathered(self: &Arc<Self>, first: u64, lengths: Shape, strides: Vec<i64>, shape: Shape) -> Option<Result<Self>> {
+        let (source, path) = (self.clone(), self.stored.as_ref()?.file.path());
+        let (dtype, place) = (self.content.dtype, path.to_owned());
+        let recipe = move |mut out: &mut [u8]| {
+            source.with_bytes(|bytes| {
+                let memory = bytes.get(first as usize * dtype.size()..).unwrap_or_default();
+                let view = TensorView::strided(memory, dtype, &lengths, &strides);
+                view.map_err(|error| Error::malformed(&place, error))?.for_each_chunk(|chunk| {
+                    out.split_off_mut(..chunk.len()).expect("the shapes hold equally many").copy_from_slice(chunk);
+                });
+                Ok(())
+            })
+        };
+        Some(Self::made(path, dtype, &shape, Arc::new(recipe)))
+    }
+
+    /// The first `width` columns of some rows.
+    pub fn cropped(self: &Arc<Self>, rows: Range<u64>, width: u64) -> Option<Result<Self>> {
+        let shape = Shape::from_slice(&[rows.end - rows.start, width]);
+        self.gathered(rows.start * self.width(), shape.clone(), vec![self.width() as i64, 1], shape)
+    }
+
+    /// Tensors of one dtype and equally many rows, side by side. Statistics will do, but give no sketch.
+    pub fn joined(parts: Vec<Arc<Self>>) -> Result<Self> {
+        let (dtype, rows) = (parts[0].content.dtype, parts[0].rows());
+        let shape = Shape::from_slice(&[rows, parts.iter().map(|part| part.width()).sum()]);
+        let Some(first) = parts[0].stored.clone().filter(|_| parts.iter().all(|part| part.stored.is_some())) else {
+            return Ok(Self::described(dtype, shape, joined_statistics(&parts)));
+        };
+        let row_bytes = shape[1] as usize * dtype.size();
+        let recipe = move |out: &mut [u8]| {
+            let mut start = 0;
+            for part in &parts {
+                let length = part.width() as usize * dtype.size();
+                part.with_bytes(|bytes| {
+                    let rows = out.chunks_mut(row_bytes.max(1)).zip(bytes.chunks(length.max(1)));
+                    rows.for_each(|(whole, own)| whole[start..start + length].copy_from_slice(own));
+                    Ok(())
+                })?;
+                start += length;
+            }
+            Ok(())
+        };
+        Self::made(first.file.path(), dtype, &shape, Arc::new(recipe))
+    }
+
+    fn made(path: &Path, dtype: DType, shape: &[u64], recipe: Arc<Recipe>) -> Result<Self> {
+        let length = shape.iter().product::<u64>() as usize * dtype.size();
+        let file = StoredFile::made_by(path.into(), Some((recipe, length)));
+        let stored = Stored { file, offset: 0, strides: None, digest: None };
+        let view = TensorView::row_major(stored.file.bytes()?, dtype, shape);
+        Ok(Self::of(&view.map_err(|error| Error::malformed(path, error))?, &stored))
+    }
+
+    fn with_bytes(&self, visit: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
+        let stored = self.stored.as_ref().expect("only stored tensors are ingredients").briefly();
+        let opened = stored.open(&self.content)?;
+        opened.verify()?;
+        visit(opened.view.bytes(0..opened.view.byte_len(), &mut Vec::new()))
+    }
+}
+
+fn joined_statistics(parts: &[Arc<Numbers>]) -> Summary {
+    let summaries = || parts.iter().map(|part| &part.content.summary);
+    let total = |count: fn(&Summary) -> u64| summaries().map(count).fold(0, u64::saturating_add);
+    let width: f64 = parts.iter().map(|part| part.width() as f64).sum();
+    Summary {
+        min: summaries().map(|summary| summary.min).fold(f64::NAN, f64::min),
+        max: summaries().map(|summary| summary.max).fold(f64::NAN, f64::max),
+        mean: parts.iter().map(|part| part.content.summary.mean * part.width() as f64).sum::<f64>() / width,
+        norm: summaries().map(|summary| summary.norm).fold(0.0, f64::hypot),
+        nan: total(|summary| summary.nan),
+        pos_inf: total(|summary| summary.pos_inf),
+        neg_inf: total(|summary| summary.neg_inf),
+        hash: None,
+        sketch: None,
+    }
+}

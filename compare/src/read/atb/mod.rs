@@ -1,0 +1,71 @@
+//! Dumps of ATB models: msit's, msprobe's and our own, and msit's dump of the PyTorch model beside them.
+//!
+//! `folders` finds the tokens. For another tool's dump, `files`, `bin` and `statistic` read a token's tensors and
+//! `tree` nests them as our own capture does. [`interpret`] then adds what follows for a dump of any origin.
+
+pub mod bin;
+mod files;
+mod folders;
+mod meaning;
+mod models;
+pub mod names;
+mod statistic;
+mod tiles;
+mod topology;
+pub mod torch;
+mod tree;
+
+use std::path::Path;
+
+use super::Detail;
+use super::files::Item;
+use crate::Result;
+use crate::model::{Datum, Trace};
+pub use folders::{find_units, is_token_folder, lone_unit};
+pub use tiles::UNTILED;
+
+/// The level in the header of an ATB trace.
+pub const LEVEL: &str = "atb";
+/// The attribute of an outermost operation that counts, from 0, those of its type in its model.
+pub const POSITION: &str = "position";
+/// The fact that holds how many models the process ran. MindIE has one for prefill and one for decode.
+pub const MODELS: &str = "atb_models";
+
+pub fn is_atb(trace: &Trace) -> bool {
+    trace.header.level == LEVEL
+}
+
+pub(super) fn read(folder: &Path, detail: Detail) -> Result<Trace> {
+    let mut trace = Trace::default();
+    let mut operations = files::read(folder, detail, &mut trace)?;
+    let has_table = statistic::add(folder, detail, &mut operations, &mut trace)?;
+    tree::build(operations, &mut trace);
+    let is_stored = trace.values.iter().any(|value| value.tensor().is_some_and(|t| t.numbers.stored.is_some()));
+    trace.header.level = LEVEL.into();
+    trace.header.task = if is_stored { "tensor" } else { "statistics" }.into();
+    trace.header.writer_version = if has_table { "msprobe" } else { "msit" }.into();
+    trace.header.pid = folders::process_of(folder).map_or(0, |process| process.pid);
+    Ok(trace)
+}
+
+pub(super) fn interpret(trace: &mut Trace, folder: &Path) {
+    meaning::spell(trace);
+    topology::apply(trace, folder);
+    meaning::mark_roles(trace);
+    meaning::mark_quantised(trace);
+    tiles::untile_all(trace);
+}
+
+/// A `.bin` file that was named by itself.
+pub(super) fn lone_file(path: &Path) -> Result<Vec<(String, Item)>> {
+    let records = bin::read(path, Detail::Everything)?;
+    let is_alone = records.len() == 1;
+    let items = records.into_iter().enumerate().map(|(index, record)| {
+        let mut datum = record.datum;
+        if let Datum::Tensor(tensor) = &mut datum {
+            *tensor = tiles::untiled(tensor).transpose()?.unwrap_or(tensor.clone());
+        }
+        Ok((if is_alone { String::new() } else { index.to_string() }, Item::Other(datum)))
+    });
+    items.collect()
+}
