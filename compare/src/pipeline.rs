@@ -8,7 +8,8 @@ use tensortap_format::entry::Step;
 use tensortap_format::layout::RankFolder;
 
 use crate::Result;
-use crate::align::{GOLDEN, Mappings, SIDE_NAMES, TARGET};
+use crate::align::atb::{self, Schedule, Scheduled};
+use crate::align::{Comparable, GOLDEN, Mappings, SIDE_NAMES, TARGET};
 use crate::metrics::Measured;
 use crate::model::Trace;
 use crate::read::{Dump, Extent, Unit};
@@ -19,9 +20,26 @@ use crate::verdict::{History, Part, judge};
 /// Each unit in a batch is held in memory whole, and one unit already keeps several threads busy.
 const MAX_BATCH: usize = 8;
 
-type UnitPair<'a> = [Option<&'a Unit>; 2];
-/// The noise run's unit for each of the golden run's.
-type Noise<'a> = BTreeMap<(Step, RankFolder), &'a Unit>;
+/// What is compared in one go.
+#[derive(Clone, Copy, Default)]
+struct Pair<'a> {
+    units: [Option<&'a Unit>; 2],
+    /// If a side is an ATB model, which forward pass of each unit.
+    passes: Option<[usize; 2]>,
+}
+
+/// The pairs of the noise run with the golden run, by the latter's step, rank and pass.
+type Noise<'a> = BTreeMap<(Step, RankFolder, Option<usize>), Pair<'a>>;
+
+impl<'a> Pair<'a> {
+    fn unit(&self) -> &'a Unit {
+        self.units[TARGET].or(self.units[GOLDEN]).expect("a pair has a side")
+    }
+
+    fn golden_place(&self) -> Option<(Step, RankFolder, Option<usize>)> {
+        self.units[GOLDEN].map(|golden| (golden.step, golden.folder, self.passes.map(|passes| passes[GOLDEN])))
+    }
+}
 
 pub struct Comparison<'a> {
     pub dumps: [&'a Dump; 2],
@@ -37,8 +55,10 @@ pub struct Comparison<'a> {
 
 impl<'a> Comparison<'a> {
     pub fn run(&self) -> Result<Share> {
-        let pairs = pair_units(self.dumps);
-        let mut whole = Share::new(pairs.iter().map(unit_of), &self.mappings.labels);
+        let mut remarks = Part::default();
+        let pairs = self.pair(self.dumps, &mut remarks)?;
+        let mut whole = Share::new(pairs.iter().map(Pair::unit), &self.mappings.labels);
+        whole.part = remarks;
         whole.had_noise_run = self.noise.is_some();
         for (dump, side) in self.dumps.into_iter().zip(SIDE_NAMES) {
             dump.notes.iter().for_each(|note| whole.part.add_note(note));
@@ -47,9 +67,8 @@ impl<'a> Comparison<'a> {
                 whole.part.add_missing(&problem, String::new());
             }
         }
-        let by_golden = |[good, golden]: UnitPair<'a>| Some(((golden?.step, golden?.folder), good?));
-        let noise =
-            self.noise.map(|noise| pair_units([noise, self.dumps[GOLDEN]]).into_iter().filter_map(by_golden).collect());
+        let noise = self.noise.map(|noise| self.pair([noise, self.dumps[GOLDEN]], &mut Part::default())).transpose()?;
+        let noise = noise.map(|pairs| pairs.into_iter().filter_map(|pair| Some((pair.golden_place()?, pair))).collect());
         let ranks = self.steps_by_rank(pairs);
         let progress = ProgressBar::new(ranks.iter().map(|steps| steps.len() as u64).sum());
         let width = rayon::current_num_threads().min(MAX_BATCH);
@@ -61,15 +80,16 @@ impl<'a> Comparison<'a> {
             }
         }
         progress.finish_and_clear();
+        whole.reports.extend(self.sheets.finish()?);
         Ok(whole)
     }
 
     /// For each rank, the steps that have to be read, in order.
-    fn steps_by_rank(&self, pairs: Vec<UnitPair<'a>>) -> Vec<Vec<UnitPair<'a>>> {
+    fn steps_by_rank(&self, pairs: Vec<Pair<'a>>) -> Vec<Vec<Pair<'a>>> {
         let mut ranks = BTreeMap::<RankFolder, Vec<_>>::new();
         // From the last step back, since a step is replayed only for the sake of a later one.
         for pair in pairs.into_iter().rev() {
-            let unit = unit_of(&pair);
+            let unit = pair.unit();
             if self.selection.holds(unit) || (self.replays_earlier_steps && ranks.contains_key(&unit.folder)) {
                 ranks.entry(unit.folder).or_default().push(pair);
             }
@@ -80,26 +100,26 @@ impl<'a> Comparison<'a> {
     /// Steps are judged one after the other, but `ahead` of them are read and measured at once.
     fn compare_rank(
         &self,
-        steps: &[UnitPair],
+        steps: &[Pair],
         noise: Option<&Noise>,
         ahead: usize,
         progress: &ProgressBar,
     ) -> Result<Share> {
         let (mut share, mut history) = (Share::default(), History::default());
-        let mut sheet = self.sheets.of_rank(unit_of(&steps[0]).folder);
+        let mut sheet = self.sheets.of_rank(steps[0].unit().folder);
         for batch in steps.chunks(ahead) {
             let loaded: Vec<_> = batch.par_iter().map(|&pair| self.load(pair, noise)).collect();
             for (pair, measured) in batch.iter().zip(loaded) {
-                let (unit, measured) = (unit_of(pair), measured?);
+                let (unit, measured) = (pair.unit(), measured?);
                 let judgement = judge(&measured, &mut history);
                 if self.selection.holds(unit) {
                     let mut part = Part::of(unit, &measured, &judgement);
-                    if let Some(absent) = pair.iter().position(Option::is_none) {
+                    if let Some(absent) = pair.units.iter().position(Option::is_none) {
                         part =
                             part.of_lone_unit(&format!("steps or ranks in the {} only", SIDE_NAMES[1 - absent]), unit);
                     }
                     share.add(Share::of_unit(unit, &measured, part));
-                    sheet.add(unit, || Table::new(&measured, &judgement, unit.step))?;
+                    sheet.add(unit, pair.units, || Table::new(&measured, &judgement, unit.step))?;
                 }
                 progress.inc(1);
             }
@@ -108,25 +128,46 @@ impl<'a> Comparison<'a> {
         Ok(share)
     }
 
-    fn load(&self, pair: UnitPair, noise: Option<&Noise>) -> Result<Measured> {
+    fn load(&self, pair: Pair, noise: Option<&Noise>) -> Result<Measured> {
         let read = |unit: Option<&Unit>| unit.map_or_else(|| Ok(Trace::default()), Unit::read);
-        let (target, golden) = rayon::join(|| read(pair[TARGET]), || read(pair[GOLDEN]));
-        let Some(noise) = noise else { return Ok(Measured::of([target?, golden?], self.mappings)) };
-        let good = pair[GOLDEN].and_then(|golden| noise.get(&(golden.step, golden.folder))).copied();
-        Ok(Measured::with_noise([target?, golden?], read(good)?, self.mappings))
+        let (target, golden) = rayon::join(|| read(pair.units[TARGET]), || read(pair.units[GOLDEN]));
+        let traces = [target?, golden?];
+        let good = noise.map(|noise| pair.golden_place().and_then(|place| noise.get(&place)));
+        let measure = |comparable| Measured::of(comparable, self.mappings, self.sheets.columns());
+        let Some(passes) = pair.passes else {
+            let Some(good) = good else { return Ok(measure(Comparable::as_recorded(traces))) };
+            return Ok(Measured::with_noise(traces, read(good.and_then(|good| good.units[TARGET]))?, self.mappings));
+        };
+        let of_passes = |own, passes| measure(atb::comparable([own, &traces[GOLDEN]], passes, &self.mappings.types));
+        let measured = of_passes(&traces[TARGET], passes);
+        let Some(good) = good else { return Ok(measured) };
+        let trace = read(good.and_then(|good| good.units[TARGET]))?;
+        Ok(measured.with_noise_of(good.and_then(|good| Some(of_passes(&trace, good.passes?))).as_ref()))
     }
-}
 
-fn unit_of<'a>(pair: &UnitPair<'a>) -> &'a Unit {
-    pair[TARGET].or(pair[GOLDEN]).expect("a pair has a side")
+    /// Also says what became of the passes that have no partner.
+    fn pair<'b>(&self, dumps: [&'b Dump; 2], remarks: &mut Part) -> Result<Vec<Pair<'b>>> {
+        if !self.dumps.iter().any(|dump| dump.is_atb()) {
+            return Ok(pair_units(dumps));
+        }
+        let Schedule { pairs, missing, notes } = Schedule::of(dumps)?;
+        let is_selected = |(_, pass): &&(String, Scheduled)| self.selection.holds(pass.unit);
+        missing.iter().filter(is_selected).for_each(|(kind, pass)| remarks.add_missing(kind, pass.to_string()));
+        notes.iter().filter(is_selected).for_each(|(kind, pass)| remarks.add_note_on(kind, pass.to_string()));
+        let as_pair = |passes: [Scheduled<'b>; 2]| Pair {
+            units: passes.map(|pass| Some(pass.unit)),
+            passes: Some(passes.map(|pass| pass.number)),
+        };
+        Ok(pairs.into_iter().map(as_pair).collect())
+    }
 }
 
 /// By step and rank. What the user named on both sides is paired whatever its number, and what was
 /// named on one side picks its like from the other.
-fn pair_units(dumps: [&Dump; 2]) -> Vec<UnitPair<'_>> {
+fn pair_units(dumps: [&Dump; 2]) -> Vec<Pair<'_>> {
     let names_step = dumps.map(|dump| dump.extent != Extent::Run);
     let names_rank = dumps.map(|dump| dump.extent == Extent::Rank);
-    let mut pairs = BTreeMap::<(Option<Step>, Option<RankFolder>), UnitPair>::new();
+    let mut pairs = BTreeMap::<(Option<Step>, Option<RankFolder>), Pair>::new();
     for side in [TARGET, GOLDEN] {
         let named = dumps[1 - side].units.first();
         for unit in &dumps[side].units {
@@ -137,7 +178,7 @@ fn pair_units(dumps: [&Dump; 2]) -> Vec<UnitPair<'_>> {
             if is_picked {
                 let key =
                     ((names_step != [true; 2]).then_some(unit.step), (names_rank != [true; 2]).then_some(unit.folder));
-                pairs.entry(key).or_default()[side] = Some(unit);
+                pairs.entry(key).or_default().units[side] = Some(unit);
             }
         }
     }

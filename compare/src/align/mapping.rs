@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use indexmap::IndexMap;
 use serde::de::DeserializeOwned;
 
+use super::atb::TypeMapping;
 use crate::{Error, Result};
 
 type Names = IndexMap<String, String>;
@@ -26,6 +27,8 @@ pub struct Mappings {
     pub(super) cells: Vec<Entry>,
     /// For each class, the names of its children, longest first.
     pub(super) children: HashMap<String, Vec<Entry>>,
+    /// From ATB's types to PyTorch's.
+    pub types: TypeMapping,
     /// How a message names each entry.
     pub labels: Vec<String>,
 }

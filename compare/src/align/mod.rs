@@ -3,7 +3,9 @@
 //! Pairing goes by structure: never by call counter, and never by what a call returned.
 //! Arrays of two hold the target's item first.
 
+pub mod atb;
 mod boundaries;
+mod comparable;
 mod mapping;
 mod operators;
 mod path;
@@ -16,11 +18,13 @@ mod signature;
 use std::borrow::Cow;
 use std::collections::BTreeSet;
 
-use foldhash::{HashMap, HashMapExt};
+use foldhash::{HashMap, HashMapExt, HashSet};
 use tensortap_format::Section;
 use tensortap_format::entry::Role;
 
 use crate::model::{CallIx, Trace, ValueIx};
+pub use comparable::Comparable;
+use comparable::Pairs;
 pub use mapping::Mappings;
 pub use path::unwrapped;
 use recompute::Originals;
@@ -84,22 +88,33 @@ pub struct Alignment {
     pub values: Partners<ValueIx>,
     originals: [Originals; 2],
     renames: Renames,
+    excused: [HashSet<CallIx>; 2],
 }
 
 impl Alignment {
     pub fn of(traces: [&Trace; 2], mappings: &Mappings) -> Self {
-        let mut alignment = Self {
-            calls: Partners::new(traces.map(|trace| trace.calls.len())),
-            values: Partners::new([0; 2]),
-            originals: traces.map(Originals::find),
-            renames: Renames::of(traces, mappings),
-        };
+        let mut alignment = Self::from_pairs(traces, Pairs::default(), mappings);
         boundaries::pair(traces, &alignment.renames, &mut alignment.calls);
         operators::pair(traces, &alignment.originals, &mut alignment.calls);
         alignment.pair_values(traces);
         alignment.pair_parameter_gradients(traces);
         alignment.values.overrule(&alignment.renames.rows);
         alignment
+    }
+
+    fn from_pairs(traces: [&Trace; 2], pairs: Pairs, mappings: &Mappings) -> Self {
+        let mut calls = Partners::new(traces.map(|trace| trace.calls.len()));
+        let mut values = Partners::new(traces.map(|trace| trace.values.len()));
+        pairs.calls.iter().rev().for_each(|&[target, golden]| calls.join(target, golden));
+        pairs.values.iter().for_each(|&[target, golden]| values.join(target, golden));
+        let renames = Renames::of(traces, mappings);
+        values.overrule(&renames.rows);
+        Self { calls, values, originals: traces.map(Originals::find), renames, excused: pairs.excused }
+    }
+
+    /// Whether the other kind of run never has such a call.
+    pub fn is_excused(&self, side: usize, call: CallIx) -> bool {
+        self.excused[side].contains(&call)
     }
 
     /// The entries of the mappings that led to something in both runs.

@@ -4,7 +4,7 @@ use tensortap_format::entry::Content;
 use tensortap_format::summary::Summary;
 
 use super::elementwise::Elementwise;
-use super::mask;
+use super::{Columns, mask};
 use crate::Result;
 use crate::model::{Datum, Numbers};
 
@@ -96,7 +96,7 @@ impl Difference {
     }
 
     /// Uses the full tensors if both sides have them.
-    pub fn of_tensors(sides: [&Numbers; 2]) -> Result<Self> {
+    pub fn of_tensors(sides: [&Numbers; 2], columns: Columns) -> Result<Self> {
         let contents = sides.map(|side| &side.content);
         let estimate = Self::of_summaries(contents, 1.0);
         let (Some(target), Some(golden), true) = (&sides[0].stored, &sides[1].stored, estimate.was_compared()) else {
@@ -107,7 +107,7 @@ impl Difference {
         target.verify()?;
         golden.verify()?;
         let mask_limits = mask::limits(contents).unwrap_or([f64::NEG_INFINITY; 2]);
-        let elementwise = Elementwise::of([&target.view, &golden.view], mask_limits);
+        let elementwise = Elementwise::of([&target.view, &golden.view], mask_limits, columns);
         let mut exact = Self { evidence: Evidence::Elements, elementwise: Some(elementwise), ..estimate };
         let squares = [elementwise.target_squares, elementwise.golden_squares];
         // Squares of f64 numbers can overflow, and large integers can round to the same float.

@@ -6,6 +6,9 @@ use rayon::prelude::*;
 use tensortap_format::element::decode;
 use tensortap_format::{DType, TensorView};
 
+use super::Columns;
+use super::msit::MsitSums;
+
 /// Numbers in one parallel task, and in one turn of the inner loop, which stays in the first-level cache.
 const TASK: usize = 1 << 19;
 const BLOCK: usize = 1024;
@@ -26,6 +29,8 @@ pub struct Elementwise {
     pub unequal: u64,
     /// Places where only one side is finite, or the two are not the same NaN or infinity.
     pub non_finite_mismatches: u64,
+    /// Only if it was asked for.
+    pub msit: MsitSums,
 }
 
 #[derive(Clone, Copy)]
@@ -34,14 +39,15 @@ struct Rules {
     epsilon: f64,
     /// On each side, numbers at or below this are a mask's fill.
     mask_limits: [f64; 2],
+    columns: Columns,
 }
 
 impl Elementwise {
     /// The views hold equally many numbers.
-    pub fn of(views: [&TensorView; 2], mask_limits: [f64; 2]) -> Self {
+    pub fn of(views: [&TensorView; 2], mask_limits: [f64; 2], columns: Columns) -> Self {
         let sizes = views.map(|view| view.dtype().component().size());
         let is_narrow = views.iter().all(|view| view.dtype().is_float() && view.dtype().component() != DType::F64);
-        let rules = Rules { epsilon: if is_narrow { f32::EPSILON.into() } else { f64::EPSILON }, mask_limits };
+        let rules = Rules { epsilon: if is_narrow { f32::EPSILON.into() } else { f64::EPSILON }, mask_limits, columns };
         let numbers = views[0].byte_len() / sizes[0];
         let task = |start: usize| {
             let end = numbers.min(start + TASK);
@@ -70,6 +76,9 @@ impl Elementwise {
             let mismatches = clear_unmeasurable(sides, rules.mask_limits);
             block = Self { non_finite_mismatches: mismatches, ..measure(sides) };
         }
+        if rules.columns == Columns::WithMsit {
+            block.msit = MsitSums::of(&sides[0][..count], &sides[1][..count]);
+        }
         block.within_thousandth -= padding as u64;
         block.within_five_thousandths -= padding as u64;
         Self { count: count as u64, ..block }
@@ -88,6 +97,7 @@ impl Elementwise {
             within_five_thousandths: self.within_five_thousandths + other.within_five_thousandths,
             unequal: self.unequal + other.unequal,
             non_finite_mismatches: self.non_finite_mismatches + other.non_finite_mismatches,
+            msit: self.msit.merged(other.msit),
         }
     }
 }

@@ -4,17 +4,25 @@ mod difference;
 mod elementwise;
 mod loss_scale;
 mod mask;
+mod msit;
 
 use std::sync::Arc;
 
 use foldhash::HashMap;
 use rayon::prelude::*;
-use tensortap_format::entry::{Kind, Phase};
+use tensortap_format::entry::{Kind, Phase, Role};
 
-use crate::align::{Alignment, GOLDEN, Mappings, TARGET};
+use crate::align::{Alignment, Comparable, GOLDEN, Mappings, TARGET};
 use crate::model::{Trace, Value, ValueIx};
 pub use difference::{Difference, Evidence, Relation};
 pub use elementwise::Elementwise;
+
+/// Whose columns the pass over the elements serves.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Columns {
+    Usual,
+    WithMsit,
+}
 
 /// Two traces, aligned and measured.
 pub struct Measured {
@@ -32,9 +40,9 @@ pub struct Measured {
 }
 
 impl Measured {
-    pub fn of(traces: [Trace; 2], mappings: &Mappings) -> Self {
+    pub fn of(comparable: Comparable, mappings: &Mappings, columns: Columns) -> Self {
+        let (traces, alignment) = comparable.align(mappings);
         let [target, golden] = &traces;
-        let alignment = Alignment::of([target, golden], mappings);
         let loss_scale = loss_scale::find([target, golden], &alignment);
         let (mut distinct, mut known) = (Vec::new(), HashMap::default());
         let places = target.value_indices().map(|value| {
@@ -55,7 +63,7 @@ impl Measured {
         });
         let places = places.collect();
         let measured =
-            distinct.into_par_iter().map(|(pair, may_be_scaled)| measure(pair, may_be_scaled.then_some(loss_scale)));
+            distinct.into_par_iter().map(|(pair, may_be_scaled)| measure(pair, may_be_scaled.then_some(loss_scale), columns));
         let (differences, damage): (Vec<_>, Vec<_>) = measured.unzip();
         let mut damage: Vec<_> = damage.into_iter().flatten().collect();
         damage.sort();
@@ -65,14 +73,25 @@ impl Measured {
 
     /// `good` is a run that is known to be right, at the target's precision and with its names.
     pub fn with_noise([target, golden]: [Trace; 2], good: Trace, mappings: &Mappings) -> Self {
-        let reference = Self::of([good, golden], mappings);
+        let measure = |traces| Self::of(Comparable::as_recorded(traces), mappings, Columns::Usual);
+        let reference = measure([good, golden]);
+        let noise = reference.errors_by_golden();
+        let [_, golden] = reference.traces;
+        Self { noise, ..measure([target, golden]) }
+    }
+
+    /// `reference` has a run that is known to be right in the target's place, and a golden trace with the same values.
+    pub fn with_noise_of(self, reference: Option<&Self>) -> Self {
+        let unknown = || vec![None; self.traces[GOLDEN].values.len()];
+        Self { noise: reference.map_or_else(unknown, Self::errors_by_golden), ..self }
+    }
+
+    fn errors_by_golden(&self) -> Vec<Option<f64>> {
         let error = |golden| {
-            let difference = reference.difference(reference.alignment.values.of(GOLDEN, golden)?)?;
+            let difference = self.difference(self.alignment.values.of(GOLDEN, golden)?)?;
             matches!(difference.relation, Relation::Measured | Relation::Identical).then(|| difference.relative())
         };
-        let noise = reference.traces[GOLDEN].value_indices().map(error).collect();
-        let [_, golden] = reference.traces;
-        Self { noise, ..Self::of([target, golden], mappings) }
+        self.traces[GOLDEN].value_indices().map(error).collect()
     }
 
     pub fn lacks_given_noise(&self) -> bool {
@@ -105,12 +124,14 @@ impl Measured {
     }
 }
 
-fn measure(pair: [&Value; 2], loss_scale: Option<f64>) -> (Difference, Option<String>) {
+fn measure(pair: [&Value; 2], loss_scale: Option<f64>, columns: Columns) -> (Difference, Option<String>) {
     let Some((target, golden)) = pair[0].tensor().zip(pair[1].tensor()) else {
         return (Difference::of_scalars(&pair[0].datum, &pair[1].datum), None);
     };
     let contents = [&target.numbers.content, &golden.numbers.content];
-    let (plain, damage) = match Difference::of_tensors([&target.numbers, &golden.numbers]) {
+    // msit has no rows for weights, which are most of a dump.
+    let columns = if pair[0].role == Role::Parameter { Columns::Usual } else { columns };
+    let (plain, damage) = match Difference::of_tensors([&target.numbers, &golden.numbers], columns) {
         Ok(difference) => (difference, None),
         Err(error) => (Difference::of_summaries(contents, 1.0), Some(error.to_string())),
     };

@@ -47,7 +47,7 @@ pub struct Unit {
 /// How much of a unit is wanted. A reader may give more.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Detail {
-    /// The outermost calls, and the tokens that the model was fed.
+    /// The calls, and the tokens that the model was fed.
     Outline,
     Everything,
 }

@@ -7,6 +7,7 @@ use tensortap_format::entry::{Phase, Rank, Step};
 
 use super::Judgement;
 use super::coverage::Coverage;
+use super::graphs::{self, Graphs};
 use super::judgement::{Cause, Sensitivity, Standing};
 use super::ranking::{self, Ranked};
 use super::reason;
@@ -14,6 +15,7 @@ use super::suspects::Suspects;
 use crate::align::SIDE_NAMES;
 use crate::metrics::{Evidence, Measured};
 use crate::read::Unit;
+use crate::read::atb::is_atb;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -109,6 +111,7 @@ pub struct Part {
     evidence: Option<Evidence>,
     sensitivity: Option<Sensitivity>,
     ranking: Vec<Ranked>,
+    graphs: Option<Graphs>,
 }
 
 #[derive(Serialize)]
@@ -123,6 +126,9 @@ pub struct Answer {
     pub evidence: Option<Evidence>,
     pub sensitivity: Option<Sensitivity>,
     pub ranking: Vec<Ranked>,
+    /// If a side is an ATB model.
+    #[serde(flatten)]
+    pub graphs: Option<Graphs>,
     pub reports: Vec<std::path::PathBuf>,
 }
 
@@ -137,7 +143,7 @@ impl Part {
         let coverage = Coverage::of(measured, &mut missing, &mut notes);
         reason::remarks(measured, judgement, &mut notes);
 
-        let target = measured.target();
+        let (target, has_graphs) = (measured.target(), measured.traces.iter().any(is_atb));
         let tensors = || target.value_indices().filter(|&value| target[value].tensor().is_some());
         Self {
             suspects: Suspects::of(unit, measured, judgement),
@@ -154,7 +160,8 @@ impl Part {
                 .map(|d| d.evidence)
                 .min(),
             sensitivity: judgement.sensitivity(measured),
-            ranking: ranking::of(measured, judgement),
+            ranking: if has_graphs { graphs::ranking(measured, judgement) } else { ranking::of(measured, judgement) },
+ graphs: has_graphs.then(|| Graphs::of(measured)),
         }
     }
 
@@ -173,7 +180,11 @@ impl Part {
     }
 
     pub fn add_note(&mut self, note: &str) {
-        self.notes.add(note, String::new);
+        self.add_note_on(note, String::new());
+    }
+
+    pub fn add_note_on(&mut self, kind: &str, example: String) {
+        self.notes.add(kind, || example);
     }
 
     pub fn merge(&mut self, other: Self) {
@@ -188,6 +199,7 @@ impl Part {
             backward: a.backward.into_iter().chain(b.backward).reduce(f64::max),
         });
         self.ranking = ranking::merged(std::mem::take(&mut self.ranking).into_iter().chain(other.ranking));
+        self.graphs = self.graphs.take().into_iter().chain(other.graphs).reduce(Graphs::merged);
     }
 
     pub fn answer(mut self, reports: Vec<std::path::PathBuf>) -> Answer {
@@ -210,6 +222,7 @@ impl Part {
             evidence: self.evidence,
             sensitivity: self.sensitivity,
             ranking: self.ranking,
+ graphs: self.graphs,
             reports,
         }
     }

@@ -91,16 +91,23 @@ fn last_lone_result(measured: &Measured, side: usize) -> Option<ValueIx> {
     })
 }
 
-/// An inner call on one side only is covered by the results of the call around it. An outermost one is not.
-fn lone_calls(measured: &Measured, side: usize, missing: &mut Remarks, notes: &mut Remarks) {
-    let (trace, name) = (&measured.traces[side], SIDE_NAMES[side]);
-    let is_paired = |call: CallIx| measured.alignment.calls.of(side, call).is_some();
-    let mut holds_a_pair: Vec<bool> = trace.call_indices().map(is_paired).collect();
+/// For each call, whether it or one inside it has a partner.
+pub fn holds_a_pair(measured: &Measured, side: usize) -> Vec<bool> {
+    let trace = &measured.traces[side];
+    let mut holds_a_pair: Vec<bool> = trace.call_indices().map(|call| measured.alignment.calls.of(side, call).is_some()).collect();
     for call in trace.call_indices().rev() {
         if let Some(parent) = trace[call].parent {
             holds_a_pair[parent.0 as usize] |= holds_a_pair[call.0 as usize];
         }
     }
+    holds_a_pair
+}
+
+/// An inner call on one side only is covered by the results of the call around it. An outermost one is not.
+fn lone_calls(measured: &Measured, side: usize, missing: &mut Remarks, notes: &mut Remarks) {
+    let (trace, name) = (&measured.traces[side], SIDE_NAMES[side]);
+    let is_paired = |call: CallIx| measured.alignment.calls.of(side, call).is_some();
+    let holds_a_pair = holds_a_pair(measured, side);
     let last_paired =
         trace.roots.iter().copied().rfind(|&root| trace[root].is_boundary() && holds_a_pair[root.0 as usize]);
     let paired_names: HashSet<_> =
@@ -111,6 +118,7 @@ fn lone_calls(measured: &Measured, side: usize, missing: &mut Remarks, notes: &m
         let is_warm_up = Some(index) < last_paired && paired_names.contains(&call.name) && !has_gradients(trace, index);
         match (call.kind, call.parent) {
             (Kind::Operator, _) => {}
+            _ if measured.alignment.is_excused(side, index) => {}
             (Kind::Optimizer, _) if measured.traces[1 - side].header.writer_version == "msprobe" => {
                 notes.add("optimizer updates were not compared, as msprobe does not record them", String::new);
             }

@@ -1,9 +1,11 @@
 //! What the judge says of one step of one rank.
 
+use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use tensortap_format::entry::{Phase, Role};
 
 use super::blame::Maker;
+use super::quantised::Gain;
 use super::weights::{Weights, quantile};
 use crate::metrics::Measured;
 use crate::model::ValueIx;
@@ -40,6 +42,8 @@ pub struct Ruling {
 pub enum Cause {
     Computation,
     NonFinite,
+    /// A quantised linear operation's result has the wrong size.
+    Scale,
     Weight,
     WeightsThroughout,
     Input,
@@ -75,6 +79,8 @@ pub struct Judgement {
     /// Integer tensors that differ.
     pub flips: Vec<ValueIx>,
     pub weights: Weights,
+    /// By the outputs of quantised linear operations.
+    pub gains: HashMap<ValueIx, Gain>,
 }
 
 impl Judgement {

@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 
 use foldhash::HashMap;
+use tensortap_format::DType;
 use tensortap_format::entry::{Phase, Role};
 
 use super::blame::Maker;
@@ -29,7 +30,10 @@ impl Levels {
     pub fn incoming(&self, trace: &Trace, value: ValueIx, maker: Maker) -> f64 {
         let peers = self.peers.get(&peer_key(trace, value)).copied().unwrap_or(0.0);
         let in_backward = if maker.phase == Phase::Forward { 0.0 } else { self.given(maker.call, Phase::Backward) };
-        self.given(maker.call, Phase::Forward).max(in_backward).max(peers).max(self.usual())
+        // An int8 input has no error of its own to show, and stands for floats that the code around it was given.
+        let quantised = maker.call.filter(|&call| trace[call].compute == Some(DType::I8));
+        let around = quantised.and_then(|call| trace[call].parent).map_or(0.0, |parent| self.given(Some(parent), Phase::Forward));
+        self.given(maker.call, Phase::Forward).max(around).max(in_backward).max(peers).max(self.usual())
     }
 
     pub fn given(&self, call: Option<CallIx>, phase: Phase) -> f64 {

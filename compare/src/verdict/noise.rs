@@ -3,6 +3,7 @@
 use tensortap_format::DType;
 use tensortap_format::entry::{Content, Role};
 
+use super::quantised;
 use crate::align::{GOLDEN, TARGET};
 use crate::metrics::{Evidence, Measured};
 use crate::model::{CallIx, Trace, ValueIx};
@@ -56,10 +57,11 @@ pub fn storage_roundoff(measured: &Measured, value: ValueIx) -> f64 {
 
 /// For each of the target's calls, the round-off of the coarsest arithmetic that it shows on either side.
 pub fn call_roundoffs(measured: &Measured) -> Vec<f64> {
+    let in_int8 = measured.traces.each_ref().map(quantised::roundoffs);
+    let on = |side: usize, call: CallIx| arithmetic_roundoff(&measured.traces[side], call).max(in_int8[side][call.0 as usize]);
     let of_call = |call| {
         let golden = measured.alignment.calls.of(TARGET, measured.alignment.original(TARGET, call));
-        let theirs = golden.map_or(0.0, |golden| arithmetic_roundoff(&measured.traces[GOLDEN], golden));
-        arithmetic_roundoff(measured.target(), call).max(theirs)
+        on(TARGET, call).max(golden.map_or(0.0, |golden| on(GOLDEN, golden)))
     };
     measured.target().call_indices().map(of_call).collect()
 }

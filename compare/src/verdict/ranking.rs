@@ -1,6 +1,6 @@
 //! The modules that add the most error. This is the answer to read when every layer differs, as after quantisation.
 
-use foldhash::HashMap;
+use foldhash::HashSet;
 use serde::{Deserialize, Serialize};
 use tensortap_format::entry::{Kind, Role};
 
@@ -16,6 +16,11 @@ pub struct Ranked {
     pub module: String,
     /// The relative error of its output, less that of what it was given, taken as independent.
     pub introduced: f64,
+    /// Of an ATB model: which layer it is, from 0, and the operation in it that introduced the most.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub layer: Option<i64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub operation: Option<String>,
 }
 
 pub fn of(measured: &Measured, judgement: &Judgement) -> Vec<Ranked> {
@@ -39,19 +44,19 @@ pub fn of(measured: &Measured, judgement: &Judgement) -> Vec<Ranked> {
             from_children.chain([worst(call, Role::Input)]).flatten().map(|(error, _)| error).fold(0.0, f64::max);
         let introduced = (output.powi(2) - (USUAL_GAIN * given).powi(2)).max(0.0).sqrt();
         (introduced > judgement.ruling(value).roundoff)
-            .then(|| Ranked { module: target[call].name.to_string(), introduced })
+            .then(|| Ranked { module: target[call].name.to_string(), introduced, layer: None, operation: None })
     });
     merged(ranked)
 }
 
 /// Keeps each module's worst, in falling order.
 pub fn merged(entries: impl IntoIterator<Item = Ranked>) -> Vec<Ranked> {
-    let mut worst = HashMap::<String, f64>::default();
-    for Ranked { module, introduced } in entries {
-        worst.entry(module).and_modify(|known| *known = known.max(introduced)).or_insert(introduced);
-    }
-    let mut ranking: Vec<_> = worst.into_iter().map(|(module, introduced)| Ranked { module, introduced }).collect();
-    ranking.sort_by(|a, b| b.introduced.total_cmp(&a.introduced).then_with(|| a.module.cmp(&b.module)));
+    let mut ranking = Vec::from_iter(entries);
+    ranking.sort_by(|a, b| {
+        b.introduced.total_cmp(&a.introduced).then_with(|| (&a.module, &a.operation).cmp(&(&b.module, &b.operation)))
+    });
+    let mut seen = HashSet::default();
+    ranking.retain(|entry| seen.insert(entry.module.clone()));
     ranking.truncate(LENGTH);
     ranking
 }

@@ -5,6 +5,7 @@ use tensortap_format::entry::{Kind, Phase, Role};
 
 use super::answer::{Culprit, Remarks};
 use super::judgement::{Cause, Finding, Judgement};
+use super::quantised::Gain;
 use super::refine;
 use crate::align::{GOLDEN, TARGET};
 use crate::metrics::{Evidence, Measured, Relation};
@@ -69,6 +70,14 @@ fn reason(measured: &Measured, judgement: &Judgement, finding: &Finding, operato
             "{what} {how}; the error up to here was {}, and with rounding that explains at most {allowed}",
             percent(ruling.incoming)
         ),
+        Cause::Scale => {
+            let Gain { factor, allowed } = judgement.gains[&value];
+            format!(
+                "{what} is {factor:.3} times as large as its input accounts for, and quantisation explains at most {}. \
+                 Check the scales with which its input is quantised and its result dequantised",
+                percent(allowed)
+            )
+        }
         Cause::NonFinite | Cause::Setting => format!("{what} {how}"),
         Cause::Weight => format!("{what} {how} before it is used, while the other weights agree"),
         Cause::WeightsThroughout => format!(

@@ -28,7 +28,7 @@ pub type Operations = BTreeMap<Ids, Operation>;
 
 /// A file that cannot be read costs only its own tensor.
 pub fn read(token: &Path, detail: Detail, trace: &mut Trace) -> Result<Operations> {
-    let mut walk = Walk { token, detail, operations: Operations::new(), files: Vec::new() };
+    let mut walk = Walk { token, operations: Operations::new(), files: Vec::new() };
     walk.visit(&Ids::new(), "")?;
     let Walk { mut operations, files, .. } = walk;
 
@@ -58,7 +58,6 @@ pub fn read(token: &Path, detail: Detail, trace: &mut Trace) -> Result<Operation
 
 struct Walk<'a> {
     token: &'a Path,
-    detail: Detail,
     operations: Operations,
     files: Vec<(Ids, Slot, PathBuf)>,
 }
@@ -89,9 +88,7 @@ impl Walk<'_> {
                 .transpose()?
                 .map(|bytes| String::from_utf8_lossy(&bytes).trim().into());
             self.operations.insert(ids.clone(), Operation { path: path.clone(), param, ..Operation::default() });
-            if self.detail == Detail::Everything {
-                self.visit(&ids, &format!("{path}/"))?;
-            }
+            self.visit(&ids, &format!("{path}/"))?;
         }
         Ok(())
     }

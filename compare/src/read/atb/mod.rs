@@ -9,7 +9,7 @@ mod folders;
 mod meaning;
 mod models;
 pub mod names;
-mod statistic;
+pub mod statistic;
 mod tiles;
 mod topology;
 pub mod torch;
@@ -38,7 +38,7 @@ pub fn is_atb(trace: &Trace) -> bool {
 pub(super) fn read(folder: &Path, detail: Detail) -> Result<Trace> {
     let mut trace = Trace::default();
     let mut operations = files::read(folder, detail, &mut trace)?;
-    let has_table = statistic::add(folder, detail, &mut operations, &mut trace)?;
+    let has_table = statistic::add(folder, &mut operations, &mut trace)?;
     tree::build(operations, &mut trace);
     let is_stored = trace.values.iter().any(|value| value.tensor().is_some_and(|t| t.numbers.stored.is_some()));
     trace.header.level = LEVEL.into();

@@ -11,7 +11,6 @@ use super::files::Operations;
 use super::folders::MAX_NESTING;
 use super::names::{Ids, Slot};
 use crate::model::{Datum, Trace};
-use crate::read::Detail;
 use crate::{Error, Result};
 
 pub const FILE: &str = "statistic.csv";
@@ -27,7 +26,7 @@ struct Row<'a> {
 }
 
 /// Returns whether there is a table.
-pub fn add(token: &Path, detail: Detail, operations: &mut Operations, trace: &mut Trace) -> Result<bool> {
+pub fn add(token: &Path, operations: &mut Operations, trace: &mut Trace) -> Result<bool> {
     let path = token.join(FILE);
     if !path.is_file() {
         return Ok(false);
@@ -44,9 +43,6 @@ pub fn add(token: &Path, detail: Detail, operations: &mut Operations, trace: &mu
             corrupt.get_or_insert(number);
             continue;
         };
-        if detail == Detail::Outline && row.ids.len() > 1 {
-            continue;
-        }
         let mut place = String::new();
         for (depth, (id, class)) in row.ids.iter().zip(&row.classes).enumerate() {
             place += &format!("{}{id}_{class}", if depth > 0 { "/" } else { "" });

@@ -1,5 +1,6 @@
 //! Ruling on what rounding cannot move a little: integers, shapes and settings.
 
+use tensortap_format::DType;
 use tensortap_format::entry::{Kind, Phase, Role};
 
 use super::Judge;
@@ -23,6 +24,11 @@ impl Judge<'_> {
         ruling: &Ruling,
     ) -> Option<Cause> {
         if difference.distance == 0.0 && difference.relation != Relation::Unequal {
+            return None;
+        }
+        // Quantised floats. The floats that are made from them show whether it matters.
+        let call = &self.target[self.target[value].call];
+        if call.compute == Some(DType::I8) && self.target[value].content().is_some_and(|c| c.dtype == DType::I8) {
             return None;
         }
         if maker.call.is_none()

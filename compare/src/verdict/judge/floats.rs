@@ -60,6 +60,9 @@ impl Judge<'_> {
         } else if difference.relation == Relation::Measured {
             self.levels.observe(self.target, value, error);
         }
+        if self.judgement.gains.get(&value).is_some_and(|gain| gain.is_wrong()) {
+            return Some(Cause::Scale);
+        }
         let unexplained = match difference.relation {
             Relation::NonFinite => ruling.allowed.is_finite(),
             Relation::Unequal => !self.has_parted,

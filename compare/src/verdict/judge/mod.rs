@@ -12,8 +12,8 @@ use super::judgement::{Cause, Finding, Judgement, Ruling, Standing};
 use super::levels::Levels;
 use super::noise::{call_roundoffs, storage_roundoff, tolerance};
 use super::optimizer::Updates;
-use super::randomness;
 use super::weights::{Distances, Weights};
+use super::{quantised, randomness};
 use crate::align::TARGET;
 use crate::metrics::{Difference, Measured, Relation};
 use crate::model::{CallIx, Datum, Trace, ValueIx};
@@ -33,10 +33,12 @@ pub fn judge(measured: &Measured, history: &mut History) -> Judgement {
     let History { after_update, gradient_errors, has_parted } = std::mem::take(history);
     let target = measured.target();
     let shows = |role| target.values.iter().any(|value| value.role == role && target[value.call].is_boundary());
+    let call_roundoffs = call_roundoffs(measured);
+    let gains = quantised::gains(measured, &call_roundoffs);
     let mut judge = Judge {
         measured,
         target,
-        call_roundoffs: call_roundoffs(measured),
+        call_roundoffs,
         judged_places: vec![None; measured.place_count()],
         levels: Levels::default(),
         updates: Updates::new(gradient_errors),
@@ -52,6 +54,7 @@ pub fn judge(measured: &Measured, history: &mut History) -> Judgement {
             findings: Vec::new(),
             flips: Vec::new(),
             weights: Weights::survey(measured, after_update),
+            gains,
         },
     };
     for value in target.value_indices() {
