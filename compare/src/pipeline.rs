@@ -68,7 +68,8 @@ impl<'a> Comparison<'a> {
             }
         }
         let noise = self.noise.map(|noise| self.pair([noise, self.dumps[GOLDEN]], &mut Part::default())).transpose()?;
-        let noise = noise.map(|pairs| pairs.into_iter().filter_map(|pair| Some((pair.golden_place()?, pair))).collect());
+        let noise =
+            noise.map(|pairs| pairs.into_iter().filter_map(|pair| Some((pair.golden_place()?, pair))).collect());
         let ranks = self.steps_by_rank(pairs);
         let progress = ProgressBar::new(ranks.iter().map(|steps| steps.len() as u64).sum());
         let width = rayon::current_num_threads().min(MAX_BATCH);

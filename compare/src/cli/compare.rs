@@ -8,9 +8,10 @@ use super::{Status, write_json};
 use crate::align::Mappings;
 use crate::pipeline::Comparison;
 use crate::read::Dump;
+use crate::report::atb::Report;
 use crate::report::{Format, MAX_SHEET_ROWS, Sheets, terminal};
 use crate::share::{Selection, Share};
-use crate::verdict::Verdict;
+use crate::verdict::{Answer, Verdict};
 use crate::{Error, Result};
 
 /// Name the place where two runs really part
@@ -92,17 +93,24 @@ pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
         }
         return Ok(Status::NothingFound);
     }
-    let answer = share.answer();
-    if flags.json {
-        write_json(out, &answer)?;
+    conclude(&share.answer(), flags.json, out)
+}
+
+pub(super) fn conclude(answer: &Answer, as_json: bool, out: &mut dyn Write) -> Result<Status> {
+    if as_json {
+        write_json(out, answer)?;
     } else {
-        terminal::write_answer(out, &answer)?;
+        terminal::write_answer(out, answer)?;
     }
-    Ok(match answer.verdict {
+    Ok(status_of(answer))
+}
+
+pub(super) fn status_of(answer: &Answer) -> Status {
+    match answer.verdict {
         Verdict::Identical | Verdict::WithinNoise => Status::NothingFound,
         Verdict::Diverged => Status::Found,
         Verdict::Undetermined => Status::Undetermined,
-    })
+    }
 }
 
 fn compare(flags: &Flags, selection: &Selection) -> Result<Share> {
@@ -114,7 +122,14 @@ fn compare(flags: &Flags, selection: &Selection) -> Result<Share> {
     let mappings =
         Mappings::read(flags.data_mapping.as_deref(), flags.cell_mapping.as_deref(), flags.layer_mapping.as_deref())?;
     let dumps = [&Dump::open(target)?, &Dump::open(golden)?];
-    let format = if flags.xlsx { Format::Xlsx { rows_per_sheet: flags.sheet_rows } } else { Format::Csv };
+    let format = match (flags.inert.mode == "atb", dumps.iter().find(|dump| !dump.is_atb())) {
+        (true, None) => Format::Atb(Report::Msprobe),
+        (true, Some(other)) => {
+            return Err(Error::malformed(&other.path, "it holds no ATB dump, which -m atb asks for"));
+        }
+        (false, _) if flags.xlsx => Format::Xlsx { rows_per_sheet: flags.sheet_rows },
+        (false, _) => Format::Csv,
+    };
     let sheets = Sheets::new(&flags.output, (!flags.no_rows).then_some(format), flags.logs_tensors)?;
     let replays_earlier_steps = flags.save_share.is_some();
     let noise = flags.noise.as_deref().map(Dump::open).transpose()?;

@@ -5,7 +5,7 @@ use tensortap_format::layout::step_folder;
 
 use super::{Status, write_json};
 use crate::export::{self, Folder, Format};
-use crate::read::{Dump, Unit};
+use crate::read::{Detail, Dump, Unit};
 use crate::report::terminal::write_list;
 use crate::{Error, Result};
 
@@ -29,19 +29,25 @@ pub struct Flags {
 
 pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     let dump = Dump::open(&flags.dump)?;
-    let place = |unit: &Unit| flags.output.join(step_folder(unit.step)).join(unit.folder.to_string());
+    if flags.format == Format::Atb && !dump.is_atb() {
+        return Err(Error::malformed(&flags.dump, "it holds no ATB dump. For this one, use --format msprobe or npy"));
+    }
+    let place = |unit: &Unit| match flags.format {
+        Format::Atb => flags.output.join(export::ATB_ROOT),
+        _ => flags.output.join(step_folder(unit.step)).join(unit.folder.to_string()),
+    };
     if let Some(taken) = dump.units.iter().map(place).find(|path| path.symlink_metadata().is_ok()) {
         return Err(Error::Usage(format!("{} exists already. Remove it, or choose another -o", taken.display())));
     }
     let (mut tensors, mut records, mut gaps, mut damaged) = (0, 0, Vec::new(), false);
     for unit in &dump.units {
-        let trace = unit.read()?;
-        tensors += export::write(&trace, flags.format, &mut Folder::new(place(unit)))?;
+        let trace = if flags.format == Format::Atb { unit.read_as_recorded(Detail::Everything) } else { unit.read() }?;
+        tensors += export::write(&trace, unit, flags.format, &mut Folder::new(place(unit)))?;
         records += trace.records().len();
         gaps.extend(trace.gaps.iter().map(|gap| format!("{unit}: {gap}")));
         damaged |= trace.damaged;
     }
-    let has_data = tensors > 0 || (flags.format == Format::Msprobe && records > 0);
+    let has_data = tensors > 0 || (matches!(flags.format, Format::Msprobe | Format::Atb) && records > 0);
     if flags.json {
         let output = flags.output.to_string_lossy();
         let answer = serde_json::json!({ "output": output, "records": records, "tensors": tensors, "gaps": gaps });

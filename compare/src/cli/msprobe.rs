@@ -1,4 +1,4 @@
-//! The flags of `msprobe compare` that change nothing here. Each is answered: as needless, or as refused.
+//! The flags of `msprobe compare` that change little or nothing here. Each is answered: as needless, or as refused.
 
 use std::io::{self, Write};
 
@@ -7,9 +7,9 @@ use crate::{Error, Result};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Accepted from msprobe")]
 pub struct InertFlags {
-    /// Only auto: the kind of dump is always detected
+    /// auto or atb. The kind of dump is always detected, and atb writes msprobe's workbook for ATB models
     #[arg(short, long, default_value = "auto")]
-    mode: String,
+    pub mode: String,
     /// Always on: calls are paired by structure (also -fm)
     #[arg(long = "fuzzy_match")]
     fuzzy_match: bool,
@@ -29,8 +29,8 @@ pub struct InertFlags {
 impl InertFlags {
     pub fn answer(&self) -> Result<()> {
         let joining = "split q/k/v and gate/up tensors are not joined; pair the others with --cell_mapping";
-        let refused = [
-            (self.mode != "auto", &*format!("-m {}", self.mode), "the only mode is auto"),
+        refuse(&[
+            (!["auto", "atb"].contains(&&*self.mode), &format!("-m {}", self.mode), "the modes are auto and atb"),
             (self.api_mapping.is_some(), "-am/--api_mapping", "it is for MindSpore; use --data_mapping"),
             (self.consistent_check, "--consistent_check", joining),
             (self.backend.is_some(), "--backend", "it belongs to --consistent_check, which is not supported either"),
@@ -39,10 +39,7 @@ impl InertFlags {
                 "--config",
                 "tensors are compared as recorded; transform them after tensortap.load",
             ),
-        ];
-        if let Some((_, flag, why)) = refused.iter().find(|(is_given, ..)| *is_given) {
-            return Err(Error::Usage(format!("{flag} is not supported: {why}")));
-        }
+        ])?;
         let needless = [
             (self.fuzzy_match, "-fm/--fuzzy_match", "calls are paired by structure, never by their numbers"),
             (
@@ -56,4 +53,10 @@ impl InertFlags {
         }
         Ok(())
     }
+}
+
+/// Fails at the first of these flags that is given, with its name and the reason.
+pub fn refuse(flags: &[(bool, &str, &str)]) -> Result<()> {
+    let given = flags.iter().find(|(is_given, ..)| *is_given);
+    given.map_or(Ok(()), |(_, flag, why)| Err(Error::Usage(format!("{flag} is not supported: {why}"))))
 }

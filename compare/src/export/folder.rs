@@ -63,7 +63,7 @@ impl UniqueNames {
 }
 
 /// Of the characters that msprobe allows in a path, and neither hidden nor like a flag.
-fn plain(stem: &str) -> String {
+pub(super) fn plain(stem: &str) -> String {
     let keeps = |position, c: char| c.is_ascii_alphanumeric() || (position > 0 && matches!(c, '.' | '-'));
     stem.chars()
         .take(MAX_STEM_BYTES)

@@ -1,5 +1,6 @@
 //! Writing a trace for other tools.
 
+mod atb;
 mod folder;
 mod msprobe;
 mod npy;
@@ -11,6 +12,8 @@ use std::io::{self, Write};
 
 use crate::Result;
 use crate::model::{Numbers, Trace, ValueIx};
+use crate::read::Unit;
+pub use atb::ROOT as ATB_ROOT;
 pub use folder::Folder;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -21,14 +24,17 @@ pub enum Format {
     Npy,
     /// A dump that `msprobe compare` reads
     Msprobe,
+    /// An ATB dump as .bin files, for `msit llm compare` and `msprobe compare -m atb`
+    Atb,
 }
 
 /// Returns how many tensors were written in full.
-pub fn write(trace: &Trace, format: Format, folder: &mut Folder) -> Result<usize> {
+pub fn write(trace: &Trace, unit: &Unit, format: Format, folder: &mut Folder) -> Result<usize> {
     match format {
         Format::Safetensors => safetensors::write(trace, folder),
         Format::Npy => npy::write(trace, folder),
         Format::Msprobe => msprobe::write(trace, folder),
+        Format::Atb => atb::write(trace, unit, folder.path()),
     }
 }
 

@@ -62,8 +62,9 @@ impl Measured {
             })
         });
         let places = places.collect();
-        let measured =
-            distinct.into_par_iter().map(|(pair, may_be_scaled)| measure(pair, may_be_scaled.then_some(loss_scale), columns));
+        let measured = distinct
+            .into_par_iter()
+            .map(|(pair, may_be_scaled)| measure(pair, may_be_scaled.then_some(loss_scale), columns));
         let (differences, damage): (Vec<_>, Vec<_>) = measured.unzip();
         let mut damage: Vec<_> = damage.into_iter().flatten().collect();
         damage.sort();

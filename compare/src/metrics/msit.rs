@@ -26,14 +26,21 @@ impl MsitSums {
         let pairs = || targets.iter().zip(goldens);
         let softmax = |side: &[f64]| {
             let largest = side.iter().copied().fold(f64::MIN, f64::max);
-            let terms = side.iter().zip(pairs()).map(|(own, (target, golden))| ((own - largest).exp(), golden - target));
+            let terms =
+                side.iter().zip(pairs()).map(|(own, (target, golden))| ((own - largest).exp(), golden - target));
             let (total, gaps) = terms.fold((0.0, 0.0), |sums, (weight, gap)| (sums.0 + weight, sums.1 + weight * gap));
             Softmax { largest, total, gaps }
         };
         let mut sums = Self { softmaxes: Some([targets, goldens].map(softmax)), ..Self::default() };
         for (target, golden) in pairs().filter(|(_, golden)| golden.abs() > EPSILON) {
             let (absolute, relative) = ((target - golden).abs(), (target / golden - 1.0).abs());
-            sums = sums.merged(Self { max_absolute: absolute, max_relative: relative, absolute, relative, softmaxes: None });
+            sums = sums.merged(Self {
+                max_absolute: absolute,
+                max_relative: relative,
+                absolute,
+                relative,
+                softmaxes: None,
+            });
         }
         sums
     }

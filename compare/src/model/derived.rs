@@ -37,7 +37,13 @@ impl Numbers {
 
     /// Walks the row-major elements from `first` on by `lengths` and `strides`, and gives what it meets the shape
     /// `shape`. `None` if the tensor was not stored.
-    pub fn gathered(self: &Arc<Self>, first: u64, lengths: Shape, strides: Vec<i64>, shape: Shape) -> Option<Result<Self>> {
+    pub fn gathered(
+        self: &Arc<Self>,
+        first: u64,
+        lengths: Shape,
+        strides: Vec<i64>,
+        shape: Shape,
+    ) -> Option<Result<Self>> {
         let (source, path) = (self.clone(), self.stored.as_ref()?.file.path());
         let (dtype, place) = (self.content.dtype, path.to_owned());
         let recipe = move |mut out: &mut [u8]| {

@@ -26,6 +26,15 @@ impl Cell<'_> {
         Self::Word(if value { "True" } else { "False" })
     }
 
+    pub fn into_owned(self) -> Cell<'static> {
+        match self {
+            Self::Text(text) => Cell::Text(text.into_owned().into()),
+            Self::Word(word) => Cell::Word(word),
+            Self::Number(number) => Cell::Number(number),
+            Self::Percent(number) => Cell::Percent(number),
+        }
+    }
+
     pub fn number(&self) -> Option<f64> {
         if let Self::Number(number) = self { Some(*number) } else { None }
     }

@@ -32,7 +32,7 @@ pub enum Mode {
 
 /// The rows of one step of one rank.
 pub struct Table<'a> {
-    measured: &'a Measured,
+    pub(super) measured: &'a Measured,
     judgement: &'a Judgement,
     step: Step,
     /// The text of each distinct stack of the target, by the [`address`] of its source.
@@ -169,6 +169,10 @@ impl<'a> Table<'a> {
             Cell::Word(trace.phase_of(value).name()),
         ]);
         grade
+    }
+
+    pub fn grade(&self, row: Row) -> Grade {
+        self.outcome(row, row[TARGET].and_then(|value| self.measured.difference(value))).0
     }
 
     /// `Result`, `Err_message` and `Origin`. They follow our verdict and not msprobe's thresholds.

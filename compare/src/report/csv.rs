@@ -38,14 +38,18 @@ fn render(table: &Table, mode: Mode, rows: &[Row]) -> Vec<u8> {
     let dialect = csv_core::Writer::new();
     for &row in rows {
         table.fill(mode, row, &mut cells);
-        for cell in &cells {
-            push(cell, &dialect, &mut text);
-            text.push(b',');
-        }
-        text.pop();
-        text.push(b'\n');
+        push_row(&cells, &dialect, &mut text);
     }
     text
+}
+
+pub fn push_row(cells: &[Cell], dialect: &csv_core::Writer, text: &mut Vec<u8>) {
+    for cell in cells {
+        push(cell, dialect, text);
+        text.push(b',');
+    }
+    text.pop();
+    text.push(b'\n');
 }
 
 /// Straight into the text: most cells are numbers, and a CSV writer would copy and scan each of them again.

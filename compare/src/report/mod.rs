@@ -1,5 +1,6 @@
 //! Answers and rows as people and other programs read them.
 
+pub mod atb;
 mod cells;
 mod columns;
 mod csv;

@@ -1,10 +1,11 @@
 //! The short answer for a terminal.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
 use super::percent;
 use crate::metrics::Evidence;
-use crate::verdict::{Answer, Culprit, Verdict};
+use crate::verdict::{Answer, Culprit, Graphs, Ranked, Verdict};
 
 const MAX_REMARKS: usize = 8;
 const MAX_RANKED: usize = 5;
@@ -18,17 +19,20 @@ pub fn write_answer(out: &mut dyn Write, answer: &Answer) -> io::Result<()> {
     match (&answer.culprit, answer.verdict) {
         (Some(culprit), _) => write_culprit(out, culprit)?,
         (None, Verdict::Identical) => writeln!(out, "identical: every value has the same bits in both runs")?,
-        (None, Verdict::WithinNoise) => writeln!(out, "within_noise: rounding explains every difference")?,
+        (None, Verdict::WithinNoise) => {
+            let noise = if answer.graphs.is_some() { "rounding or quantisation" } else { "rounding" };
+            writeln!(out, "within_noise: {noise} explains every difference")?;
+        }
         (None, _) => writeln!(out, "undetermined: no fault was found, but data is missing")?,
     }
     write_list(out, "Missing", &answer.missing)?;
-    if answer.culprit.is_some() && answer.ranking.len() > 1 {
-        let ranked = answer
-            .ranking
-            .iter()
-            .take(MAX_RANKED)
-            .map(|entry| format!("{:>8}  {}", percent(entry.introduced), module_name(&entry.module)));
-        write_list(out, "Most error added in forward", &ranked.collect::<Vec<_>>())?;
+    let ranked: Vec<_> = answer.ranking.iter().take(MAX_RANKED).map(ranked).collect();
+    if let Some(Graphs { unpaired, .. }) = &answer.graphs {
+        write_list(out, "Layers by the error that they introduce", &ranked)?;
+        write_list(out, "Unpaired in the target", &grouped(&unpaired.target))?;
+        write_list(out, "Unpaired in the golden run", &grouped(&unpaired.golden))?;
+    } else if answer.culprit.is_some() && ranked.len() > 1 {
+        write_list(out, "Most error added in forward", &ranked)?;
     }
     write_list(out, "Notes", &answer.notes)?;
 
@@ -61,6 +65,31 @@ pub fn write_answer(out: &mut dyn Write, answer: &Answer) -> io::Result<()> {
         }
         reports => reports.iter().try_for_each(|report| writeln!(out, "Every row: {}", report.display())),
     }
+}
+
+/// The lines that msit logs.
+pub fn write_layer_types(out: &mut dyn Write, answer: &Answer) -> io::Result<()> {
+    answer.graphs.iter().flat_map(|graphs| &graphs.layer_types).try_for_each(|types| {
+        writeln!(out, "golden_layer_type: {}\nmy_layer_type: {}\n", plain(&types.golden), plain(&types.target))
+    })
+}
+
+fn ranked(Ranked { module, introduced, layer, operation }: &Ranked) -> String {
+    let layer = layer.map(|layer| format!(" (layer {layer})")).unwrap_or_default();
+    let inner =
+        operation.as_deref().map(|path| path.strip_prefix(module).unwrap_or(path).trim_start_matches(['/', '.']));
+    let inner = inner.map(|path| format!(" in {path}")).unwrap_or_default();
+    format!("{:>8}  {}{layer}{inner}", percent(*introduced), module_name(module))
+}
+
+/// One line for the paths that differ only in their numbers, as from layer to layer.
+fn grouped(paths: &BTreeSet<String>) -> Vec<String> {
+    let mut groups = BTreeMap::<String, (&str, usize)>::new();
+    paths.iter().for_each(|path| groups.entry(path.replace(char::is_numeric, "")).or_insert((path, 0)).1 += 1);
+    let line = |(first, count): (&str, usize)| {
+        if count > 1 { format!("{first}, and {} like it", count - 1) } else { first.into() }
+    };
+    groups.into_values().map(line).collect()
 }
 
 fn write_culprit(out: &mut dyn Write, culprit: &Culprit) -> io::Result<()> {

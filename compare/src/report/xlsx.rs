@@ -19,7 +19,9 @@ type Result<T> = std::result::Result<T, XlsxError>;
 
 pub struct Xlsx {
     workbook: Workbook,
-    mode: Mode,
+    headers: Vec<String>,
+    /// By grade.
+    looks: [Look; 3],
     rows_per_sheet: u32,
     /// In the last worksheet, below its header.
     rows: u32,
@@ -44,28 +46,31 @@ impl Look {
 
 impl Xlsx {
     /// `folder` takes the temporary files, since the system's own may be small or in memory.
-    pub fn new(folder: &Path, mode: Mode, rows_per_sheet: u32) -> Result<Self> {
-        let mut xlsx = Self { workbook: Workbook::new(), mode, rows_per_sheet, rows: 0 };
+    pub fn new(folder: &Path, headers: Vec<String>, rows_per_sheet: u32) -> Result<Self> {
+        let looks = [Grade::Pass, Grade::Warning, Grade::Error].map(Look::of);
+        let mut xlsx = Self { workbook: Workbook::new(), headers, looks, rows_per_sheet, rows: 0 };
         xlsx.workbook.set_tempdir(folder)?;
         xlsx.workbook.set_zip_compression_level(2);
         xlsx.begin_sheet()?;
         Ok(xlsx)
     }
 
-    pub fn add(&mut self, table: &Table) -> Result<()> {
-        let looks = [Grade::Pass, Grade::Warning, Grade::Error].map(Look::of);
+    pub fn add(&mut self, table: &Table, mode: Mode) -> Result<()> {
         let mut cells = Vec::new();
-        for row in table.rows() {
-            if self.rows == self.rows_per_sheet {
-                self.end_sheet()?;
-                self.begin_sheet()?;
-            }
-            self.rows += 1;
-            let (look, at) = (&looks[table.fill(self.mode, row, &mut cells) as usize], self.rows);
-            let sheet = self.sheet();
-            cells.iter().zip(0..).try_for_each(|(cell, column)| write(sheet, at, column, cell, look))?;
+        table.rows().into_iter().try_for_each(|row| {
+            let grade = table.fill(mode, row, &mut cells);
+            self.add_row(&cells, grade)
+        })
+    }
+
+    pub fn add_row(&mut self, cells: &[Cell], grade: Grade) -> Result<()> {
+        if self.rows == self.rows_per_sheet {
+            self.end_sheet()?;
+            self.begin_sheet()?;
         }
-        Ok(())
+        self.rows += 1;
+        let (sheet, look) = (last_sheet(&mut self.workbook), &self.looks[grade as usize]);
+        cells.iter().zip(0..).try_for_each(|(cell, column)| write(sheet, self.rows, column, cell, look))
     }
 
     pub fn save(mut self, file: File) -> Result<()> {
@@ -73,15 +78,11 @@ impl Xlsx {
         self.workbook.save_to_writer(file)
     }
 
-    fn sheet(&mut self) -> &mut Worksheet {
-        self.workbook.worksheets_mut().last_mut().expect("a workbook begins with a sheet")
-    }
-
     fn begin_sheet(&mut self) -> Result<()> {
         let look = Format::new().set_bold().set_background_color(0xD9E1F2);
         let sheet = self.workbook.add_worksheet_with_constant_memory()?;
         sheet.set_freeze_panes(1, 0)?;
-        for (header, column) in self.mode.headers().into_iter().zip(0..) {
+        for (header, column) in self.headers.iter().zip(0..) {
             // The margin is for the filter's button.
             let width = if header.ends_with(" Name") { 60 } else { header.len().max(10) as u32 + 4 };
             sheet.set_column_width(column, width)?.write_string_with_format(0, column, header, &look)?;
@@ -91,12 +92,16 @@ impl Xlsx {
     }
 
     fn end_sheet(&mut self) -> Result<()> {
-        let (last_row, last_column) = (self.rows, self.mode.headers().len() as u16 - 1);
+        let (last_row, last_column) = (self.rows, self.headers.len() as u16 - 1);
         if last_row > LARGE_SHEET_ROWS {
             self.workbook.use_zip_large_file(true);
         }
-        self.sheet().autofilter(0, 0, last_row, last_column).map(drop)
+        last_sheet(&mut self.workbook).autofilter(0, 0, last_row, last_column).map(drop)
     }
+}
+
+fn last_sheet(workbook: &mut Workbook) -> &mut Worksheet {
+    workbook.worksheets_mut().last_mut().expect("a workbook begins with a sheet")
 }
 
 fn write(sheet: &mut Worksheet, row: u32, column: u16, cell: &Cell, look: &Look) -> Result<()> {

@@ -161,7 +161,7 @@ impl Part {
                 .min(),
             sensitivity: judgement.sensitivity(measured),
             ranking: if has_graphs { graphs::ranking(measured, judgement) } else { ranking::of(measured, judgement) },
- graphs: has_graphs.then(|| Graphs::of(measured)),
+            graphs: has_graphs.then(|| Graphs::of(measured)),
         }
     }
 
@@ -222,7 +222,7 @@ impl Part {
             evidence: self.evidence,
             sensitivity: self.sensitivity,
             ranking: self.ranking,
- graphs: self.graphs,
+            graphs: self.graphs,
             reports,
         }
     }

@@ -94,7 +94,8 @@ fn last_lone_result(measured: &Measured, side: usize) -> Option<ValueIx> {
 /// For each call, whether it or one inside it has a partner.
 pub fn holds_a_pair(measured: &Measured, side: usize) -> Vec<bool> {
     let trace = &measured.traces[side];
-    let mut holds_a_pair: Vec<bool> = trace.call_indices().map(|call| measured.alignment.calls.of(side, call).is_some()).collect();
+    let mut holds_a_pair: Vec<bool> =
+        trace.call_indices().map(|call| measured.alignment.calls.of(side, call).is_some()).collect();
     for call in trace.call_indices().rev() {
         if let Some(parent) = trace[call].parent {
             holds_a_pair[parent.0 as usize] |= holds_a_pair[call.0 as usize];

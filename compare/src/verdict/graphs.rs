@@ -34,7 +34,8 @@ pub struct Sides<T> {
 
 impl Graphs {
     pub fn of(measured: &Measured) -> Self {
-        let [target, golden] = measured.traces.each_ref().map(|trace| layers(trace).first().map(|&l| trace[l].class.to_string()));
+        let [target, golden] =
+            measured.traces.each_ref().map(|trace| layers(trace).first().map(|&l| trace[l].class.to_string()));
         let layer_types = target.zip(golden).map(|(target, golden)| Sides { target, golden }).into_iter().collect();
         Self { layer_types, unpaired: Sides { target: unpaired(measured, TARGET), golden: unpaired(measured, GOLDEN) } }
     }
@@ -52,12 +53,18 @@ fn unpaired(measured: &Measured, side: usize) -> BTreeSet<String> {
     let (trace, alignment) = (&measured.traces[side], &measured.alignment);
     let holds_a_pair = super::coverage::holds_a_pair(measured, side);
     let address = |value: ValueIx| trace[value].content().map(std::ptr::from_ref);
-    let compared: BTreeSet<_> = trace.value_indices().filter(|&v| trace[v].role == Role::Output && alignment.values.of(side, v).is_some()).map(address).collect();
+    let compared: BTreeSet<_> = trace
+        .value_indices()
+        .filter(|&v| trace[v].role == Role::Output && alignment.values.of(side, v).is_some())
+        .map(address)
+        .collect();
     let is_listed = |&call: &CallIx| {
         trace[call].kind == Kind::Module
             && !holds_a_pair[call.0 as usize]
             && trace[call].parent.is_none_or(|parent| holds_a_pair[parent.0 as usize])
-            && !trace.values_of(call, Role::Output).any(|value| address(value).is_some() && compared.contains(&address(value)))
+            && !trace
+                .values_of(call, Role::Output)
+                .any(|value| address(value).is_some() && compared.contains(&address(value)))
     };
     trace.call_indices().filter(is_listed).map(|call| trace[call].name.to_string()).collect()
 }

@@ -32,7 +32,9 @@ impl Levels {
         let in_backward = if maker.phase == Phase::Forward { 0.0 } else { self.given(maker.call, Phase::Backward) };
         // An int8 input has no error of its own to show, and stands for floats that the code around it was given.
         let quantised = maker.call.filter(|&call| trace[call].compute == Some(DType::I8));
-        let around = quantised.and_then(|call| trace[call].parent).map_or(0.0, |parent| self.given(Some(parent), Phase::Forward));
+        let around = quantised
+            .and_then(|call| trace[call].parent)
+            .map_or(0.0, |parent| self.given(Some(parent), Phase::Forward));
         self.given(maker.call, Phase::Forward).max(around).max(in_backward).max(peers).max(self.usual())
     }
 

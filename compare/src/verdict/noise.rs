@@ -58,7 +58,9 @@ pub fn storage_roundoff(measured: &Measured, value: ValueIx) -> f64 {
 /// For each of the target's calls, the round-off of the coarsest arithmetic that it shows on either side.
 pub fn call_roundoffs(measured: &Measured) -> Vec<f64> {
     let in_int8 = measured.traces.each_ref().map(quantised::roundoffs);
-    let on = |side: usize, call: CallIx| arithmetic_roundoff(&measured.traces[side], call).max(in_int8[side][call.0 as usize]);
+    let on = |side: usize, call: CallIx| {
+        arithmetic_roundoff(&measured.traces[side], call).max(in_int8[side][call.0 as usize])
+    };
     let of_call = |call| {
         let golden = measured.alignment.calls.of(TARGET, measured.alignment.original(TARGET, call));
         on(TARGET, call).max(golden.map_or(0.0, |golden| on(GOLDEN, golden)))

@@ -88,7 +88,8 @@ pub fn gains(measured: &Measured, roundoffs: &[f64]) -> HashMap<ValueIx, Gain> {
 /// The innermost such call that has a partner.
 fn is_quantised_linear(measured: &Measured, call: CallIx) -> bool {
     let target = measured.target();
-    let is_paired = |call: CallIx| target[call].kind == Kind::Module && measured.alignment.calls.of(TARGET, call).is_some();
+    let is_paired =
+        |call: CallIx| target[call].kind == Kind::Module && measured.alignment.calls.of(TARGET, call).is_some();
     target[call].compute == Some(DType::I8)
         && is_linear(&target[call].class)
         && is_paired(call)

@@ -43,8 +43,12 @@ pub fn of(measured: &Measured, judgement: &Judgement) -> Vec<Ranked> {
         let given =
             from_children.chain([worst(call, Role::Input)]).flatten().map(|(error, _)| error).fold(0.0, f64::max);
         let introduced = (output.powi(2) - (USUAL_GAIN * given).powi(2)).max(0.0).sqrt();
-        (introduced > judgement.ruling(value).roundoff)
-            .then(|| Ranked { module: target[call].name.to_string(), introduced, layer: None, operation: None })
+        (introduced > judgement.ruling(value).roundoff).then(|| Ranked {
+            module: target[call].name.to_string(),
+            introduced,
+            layer: None,
+            operation: None,
+        })
     });
     merged(ranked)
 }

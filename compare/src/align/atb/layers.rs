@@ -17,7 +17,8 @@ pub fn layers(trace: &Trace) -> Vec<CallIx> {
     let mut counts = HashMap::<&str, usize>::default();
     trace.roots.iter().for_each(|&root| *counts.entry(&trace[root].class).or_default() += 1);
     let is_named = counts.keys().any(|class| is_layer(class));
-    let is_one = |class: &str| if is_named { is_layer(class) } else { counts[class] > 1 && !class.ends_with("Operation") };
+    let is_one =
+        |class: &str| if is_named { is_layer(class) } else { counts[class] > 1 && !class.ends_with("Operation") };
     trace.roots.iter().copied().filter(|&root| is_one(&trace[root].class)).collect()
 }
 

@@ -14,8 +14,22 @@ use crate::read::atb::names::id_of;
 
 /// What a type's name says only of its arithmetic or its library. Longer words come before those that they hold.
 const INCIDENTAL_WORDS: [&str; 16] = [
-    "noquant", "dequantonly", "dequant", "quant", "dynamic", "w8a8", "w8a16", "w4a16", "w4a8", "w16a16", "noadd",
-    "andadd", "operation", "node", "aclnn", "_",
+    "noquant",
+    "dequantonly",
+    "dequant",
+    "quant",
+    "dynamic",
+    "w8a8",
+    "w8a16",
+    "w4a16",
+    "w4a8",
+    "w16a16",
+    "noadd",
+    "andadd",
+    "operation",
+    "node",
+    "aclnn",
+    "_",
 ];
 /// By type and shape, by type, and then graphs by shape alone.
 const LEVELS: usize = 3;
@@ -84,7 +98,8 @@ fn family(class: &str) -> String {
 /// Whether all that an operation does is turn floats into int8. It has the type of an addition.
 fn only_quantises(trace: &Trace, call: CallIx) -> bool {
     let class = &trace[call].class;
-    trace[call].compute == Some(DType::I8) && trace[call].children.iter().all(|&inner| trace[inner].kind != Kind::Module)
+    trace[call].compute == Some(DType::I8)
+        && trace[call].children.iter().all(|&inner| trace[inner].kind != Kind::Module)
         && matches!(&*family(class), "elewise" | "")
 }
 

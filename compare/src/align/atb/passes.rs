@@ -54,7 +54,8 @@ pub fn of(trace: &Trace) -> Vec<Vec<CallIx>> {
 
 /// The ids that a call looks up, if it is the embedding.
 pub fn token_ids(trace: &Trace, call: CallIx) -> Option<ValueIx> {
-    let holds_ids = |&value: &ValueIx| trace[value].content().is_some_and(|c| matches!(c.dtype, DType::I32 | DType::I64));
+    let holds_ids =
+        |&value: &ValueIx| trace[value].content().is_some_and(|c| matches!(c.dtype, DType::I32 | DType::I64));
     trace.values_of(call, Role::Input).find(holds_ids).filter(|_| is_embedding(&trace[call].class))
 }
 
@@ -64,7 +65,10 @@ pub fn tokens(trace: &Trace, pass: &[CallIx]) -> Option<Tokens> {
     let (count, summary) = (content.elements(), &content.summary);
     // Other tools print six decimals, or sum in float32.
     let roughly = |number: f64| (number.abs().ln_1p() * 1e5).round() as i64;
-    Some(Tokens { count, statistics: [summary.max as i64, summary.min as i64, roughly(summary.mean), roughly(summary.norm)] })
+    Some(Tokens {
+        count,
+        statistics: [summary.max as i64, summary.min as i64, roughly(summary.mean), roughly(summary.norm)],
+    })
 }
 
 /// A trace of one pass's forward alone.
@@ -77,11 +81,13 @@ pub fn cut_out(whole: &Trace, pass: usize) -> Trace {
     let mut values: Vec<_> = whole.value_indices().map(|value| (time_of(whole, value), value)).collect();
     values.sort();
     let (mut calls, mut copies) = (whole.call_indices().peekable(), HashMap::<CallIx, CallIx>::default());
-    for (time, value) in values.into_iter().map(|(time, value)| (time, Some(value))).chain([(ValueIx(u32::MAX), None)]) {
+    for (time, value) in values.into_iter().map(|(time, value)| (time, Some(value))).chain([(ValueIx(u32::MAX), None)])
+    {
         while let Some(index) = calls.next_if(|&call| whole[call].began <= time) {
             let call = &whole[index];
             let parent = call.parent.and_then(|parent| copies.get(&parent).copied());
-            let counts = call.phase == Phase::Forward && !call.recomputed && (call.kind == Kind::Module || is_atb(whole));
+            let counts =
+                call.phase == Phase::Forward && !call.recomputed && (call.kind == Kind::Module || is_atb(whole));
             if counts && (parent.is_some() || roots.contains(&index)) {
                 let copy = trace.add_call(copy_of(call, parent));
                 trace.spell_record(copy, Section::Call, &whole.record_name(index, Section::Call));

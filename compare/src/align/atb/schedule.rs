@@ -63,7 +63,8 @@ impl<'a> Schedule<'a> {
                 let name = SIDE_NAMES[side];
                 match () {
                     // The user picked one token on the other side.
-                    () if names_step[1 - side] && (!names_step[side] || !dumps[side].is_atb()) && !pairs.is_empty() => {}
+                    () if names_step[1 - side] && (!names_step[side] || !dumps[side].is_atb()) && !pairs.is_empty() => {
+                    }
                     () if is_by_tokens && parted[side].contains(&index) => {
                         let why = "the runs were fed different tokens, so these passes were not compared";
                         self.missing.extend((side == TARGET).then(|| (why.into(), pass)));
@@ -135,7 +136,8 @@ fn by_tokens(passes: [&[Scheduled]; 2]) -> (Vec<[usize; 2]>, [BTreeSet<usize>; 2
     }
     let (mut pairs, mut parted) = (Vec::new(), <[BTreeSet<usize>; 2]>::default());
     for stream in streams.values() {
-        let (start, length) = longest_agreement([0, 1].map(|side| stream[side].iter().map(|&at| passes[side][at]).collect()));
+        let (start, length) =
+            longest_agreement([0, 1].map(|side| stream[side].iter().map(|&at| passes[side][at]).collect()));
         pairs.extend((0..length).map(|offset| [0, 1].map(|side| stream[side][start[side] + offset])));
         let rest = [0, 1].map(|side| stream[side].get(start[side] + length..).unwrap_or_default());
         if rest.iter().all(|rest| !rest.is_empty()) {
@@ -156,7 +158,8 @@ fn longest_agreement(sides: [Vec<Scheduled>; 2]) -> ([usize; 2], usize) {
     let later_target = (0..sides[0].len()).flat_map(|at| [[at, 0], [at, warm[1]]]);
     let later_golden = (0..sides[1].len()).flat_map(|at| [[0, at], [warm[0], at]]);
     // A warm-up may be fed what the real pass is, so of equally long stretches that behind it is taken.
-    let merit = |&start: &[usize; 2]| (length_from(start), start[0].min(warm[0]) + start[1].min(warm[1]), Reverse(start));
+    let merit =
+        |&start: &[usize; 2]| (length_from(start), start[0].min(warm[0]) + start[1].min(warm[1]), Reverse(start));
     let start = later_target.chain(later_golden).max_by_key(merit).filter(|&start| length_from(start) > 0);
     start.map_or(([0; 2], 0), |start| (start, length_from(start)))
 }

@@ -23,13 +23,19 @@ pub fn result(trace: &Trace, call: CallIx) -> Option<(ValueIx, &Tensor)> {
 /// What `calls` were given, and what `makers` made.
 pub fn pair(traces: [&Trace; 2], calls: [CallIx; 2], makers: [CallIx; 2], pairs: &mut Pairs) {
     let select = |calls: [CallIx; 2], is_wanted: &dyn Fn(&Value) -> bool| {
-        [0, 1].map(|side| Vec::from_iter(traces[side][calls[side]].values.iter().copied().filter(|&v| is_wanted(&traces[side][v]))))
+        [0, 1].map(|side| {
+            Vec::from_iter(traces[side][calls[side]].values.iter().copied().filter(|&v| is_wanted(&traces[side][v])))
+        })
     };
     let is_output = |value: &Value| Slot::of(value).is_some_and(|slot| slot.is_output);
     let mut found = Vec::new();
 
     let outputs = select(makers, &is_output);
-    found.extend(if outputs[0].len() == outputs[1].len() { by_slot(traces, &outputs) } else { by_shape(traces, &outputs) });
+    found.extend(if outputs[0].len() == outputs[1].len() {
+        by_slot(traces, &outputs)
+    } else {
+        by_shape(traces, &outputs)
+    });
 
     let [target, golden] = [0, 1].map(|side| &traces[side][calls[side]]);
     if target.compute == golden.compute && target.class == golden.class && calls == makers {
@@ -44,10 +50,11 @@ pub fn pair(traces: [&Trace; 2], calls: [CallIx; 2], makers: [CallIx; 2], pairs:
         found.extend(by_slot(traces, &select(calls, &|value| matches!(value.datum, Datum::Int(_)))));
     }
     // Against a float, int8 stays paired, and is reported as not comparable.
-    let has_one_scale = |pair: &[ValueIx; 2]| match [0, 1].map(|side| traces[side][pair[side]].content().map(|c| c.dtype)) {
-        [Some(DType::I8), Some(other)] | [Some(other), Some(DType::I8)] => other == DType::I8 || other.is_float(),
-        _ => true,
-    };
+    let has_one_scale =
+        |pair: &[ValueIx; 2]| match [0, 1].map(|side| traces[side][pair[side]].content().map(|c| c.dtype)) {
+            [Some(DType::I8), Some(other)] | [Some(other), Some(DType::I8)] => other == DType::I8 || other.is_float(),
+            _ => true,
+        };
     pairs.values.extend(found.into_iter().filter(has_one_scale));
 }
 
@@ -76,7 +83,8 @@ pub fn make_alike(traces: &mut [Trace; 2], pair: [ValueIx; 2]) {
         let pads = |own: u64, theirs: u64| (theirs..theirs + MAX_PADDING).contains(&own);
         let cropped = match (own.numbers.rows(), own.numbers.width()) {
             _ if is_atb(&traces[side]) && !is_row_major(own) && own.layout != theirs.layout => {
-                let why = format!("it is in the format {}, which only a stored fractal_nz is converted from", own.layout);
+                let why =
+                    format!("it is in the format {}, which only a stored fractal_nz is converted from", own.layout);
                 traces[side].values[pair[side].0 as usize].datum = Datum::Unreadable(why.into());
                 return;
             }
@@ -85,7 +93,9 @@ pub fn make_alike(traces: &mut [Trace; 2], pair: [ValueIx; 2]) {
                 own.numbers.cropped(0..rows, width)
             }
             // ATB goes on with a prompt's last token alone.
-            (all, same) if !is_atb(&traces[side]) && rows == 1 && same == width => own.numbers.cropped(all - 1..all, width),
+            (all, same) if !is_atb(&traces[side]) && rows == 1 && same == width => {
+                own.numbers.cropped(all - 1..all, width)
+            }
             _ => continue,
         };
         match cropped.map(|numbers| numbers.map(|numbers| Tensor { numbers: numbers.into(), ..own.clone() })) {

@@ -80,8 +80,8 @@ impl Pairer<'_> {
         if self.add(layers) {
             self.add_inputs(layers);
         }
-        for words in [&["attention"][..], &["mlp"]] {
-            let is_block = |trace: &Trace, call| mentions(&trace[call].class, words) && ends_in_linear(trace, call);
+        for word in ["attention", "mlp"] {
+            let is_block = |trace: &Trace, call: CallIx| mentions(&trace[call].class, &[word]) && ends_in_linear(trace, call);
             self.in_order(&inner, &is_block).into_iter().for_each(|calls| _ = self.add(calls));
         }
         let is_lone_norm = |trace: &Trace, call: CallIx| is_norm(&trace[call].class) && !is_linear(&trace[call].class);
@@ -172,7 +172,8 @@ fn main_input(trace: &Trace, call: CallIx) -> Option<ValueIx> {
     if is_linear(&trace[call].class) {
         return inputs.next().filter(is_float);
     }
-    let mut alike = inputs.filter(is_float).filter(|&value| trace[value].content().is_some_and(|c| c.shape == made.shape));
+    let mut alike =
+        inputs.filter(is_float).filter(|&value| trace[value].content().is_some_and(|c| c.shape == made.shape));
     alike.next().filter(|_| alike.next().is_none())
 }
 

@@ -1,5 +1,6 @@
 //! `tensortap llm`, with the flags of `msit llm`.
 
+mod compare;
 mod dump;
 mod preload;
 
@@ -12,14 +13,16 @@ use crate::Result;
 #[derive(clap::Subcommand)]
 pub enum Command {
     Dump(dump::Flags),
+    Compare(compare::Flags),
 }
 
 pub fn spellings() -> impl Iterator<Item = &'static (&'static str, &'static str)> {
-    [dump::SPELLINGS].into_iter().flatten()
+    [dump::SPELLINGS, compare::SPELLINGS].into_iter().flatten()
 }
 
 pub fn run(command: Command, out: &mut dyn Write) -> Result<Status> {
     match command {
         Command::Dump(flags) => dump::run(flags, out),
+        Command::Compare(flags) => compare::run(flags, out),
     }
 }

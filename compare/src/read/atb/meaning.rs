@@ -51,7 +51,8 @@ pub fn mark_roles(trace: &mut Trace) {
 pub fn mark_quantised(trace: &mut Trace) {
     for index in trace.call_indices().rev() {
         let call = &trace[index];
-        let is_int8 = |&value: &ValueIx| trace[value].content().is_some_and(|c| c.dtype == DType::I8 && c.elements() > 1);
+        let is_int8 =
+            |&value: &ValueIx| trace[value].content().is_some_and(|c| c.dtype == DType::I8 && c.elements() > 1);
         if is_quantised(&call.class)
             || call.values.iter().any(is_int8)
             || call.children.iter().any(|&child| trace[child].compute == Some(DType::I8))

@@ -22,6 +22,7 @@ use super::files::Item;
 use crate::Result;
 use crate::model::{Datum, Trace};
 pub use folders::{find_units, is_token_folder, lone_unit};
+pub use models::topology_files;
 pub use tiles::UNTILED;
 
 /// The level in the header of an ATB trace.

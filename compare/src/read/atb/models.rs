@@ -50,11 +50,11 @@ pub type Placed<'a> = (&'a Node, i64);
 impl Files {
     pub fn beside(token: &Path) -> Result<Self> {
         let mut files = Self::default();
-        for path in json_files(token, "layer")? {
+        for path in topology_files(token, "layer")? {
             let name = path.file_stem().and_then(|stem| split_name(stem.to_str()?));
             files.layers.extend(name.map(|(class, id)| (id, (class.into(), path.clone()))));
         }
-        files.models = json_files(token, "model")?.iter().map(|path| read(path)).collect::<Result<_>>()?;
+        files.models = topology_files(token, "model")?.iter().map(|path| read(path)).collect::<Result<_>>()?;
         files.models.sort_by_key(|model| model.nodes.first().and_then(|node| Some(split_name(&node.op_name)?.1)));
         Ok(files)
     }
@@ -100,7 +100,7 @@ fn read(path: &Path) -> Result<Node> {
 }
 
 /// msit keeps them in `<kind>/<pid>`, and msprobe in `info/<kind>/<device>_<pid>`.
-fn json_files(token: &Path, kind: &str) -> Result<Vec<PathBuf>> {
+pub fn topology_files(token: &Path, kind: &str) -> Result<Vec<PathBuf>> {
     let Some((root, process)) = root_of(token).zip(process_of(token)) else { return Ok(Vec::new()) };
     let mut files = Vec::new();
     for parent in [root.join(kind), root.join("info").join(kind)].iter().filter(|parent| parent.is_dir()) {

@@ -57,12 +57,14 @@ fn tensor_files(folder: &Path) -> Result<Vec<(Role, Vec<u32>, PathBuf)>> {
     let parse = |path: PathBuf| {
         let mut parts = path.file_name()?.to_str()?.strip_suffix(".pth")?.split('_');
         let direction = parts.next()?;
-        let (_, role) = [("input", Role::Input), ("output", Role::Output)].into_iter().find(|own| own.0 == direction)?;
+        let (_, role) =
+            [("input", Role::Input), ("output", Role::Output)].into_iter().find(|own| own.0 == direction)?;
         let positions = parts.map(|position| position.parse().ok()).collect::<Option<_>>()?;
         path.is_file().then_some((role, positions, path))
     };
     let entries = fs::read_dir(folder).and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
-    let mut files: Vec<_> = entries.map_err(Error::at(folder))?.iter().filter_map(|entry| parse(entry.path())).collect();
+    let mut files: Vec<_> =
+        entries.map_err(Error::at(folder))?.iter().filter_map(|entry| parse(entry.path())).collect();
     files.sort();
     Ok(files)
 }
