@@ -77,8 +77,12 @@ def main() -> None:
             )
             for tool, cost in zip(libraries, [ours, peer]):
                 seconds, cpu_seconds, mebibytes, files = cost
-                print(f"{task:11}{tool:10}{seconds:6.2f} s, {cpu_seconds:5.2f} s CPU, {mebibytes:6.1f} MiB, {files} files")
-            print(f"{task:11}{peer.seconds / ours.seconds:.1f} times faster, {ours.mebibytes / peer.mebibytes:.2f} of the disk")
+                print(
+                    f"{task:11}{tool:10}{seconds:6.2f} s, {cpu_seconds:5.2f} s CPU, {mebibytes:6.1f} MiB, {files} files"
+                )
+            print(
+                f"{task:11}{peer.seconds / ours.seconds:.1f} times faster, {ours.mebibytes / peer.mebibytes:.2f} of the disk"
+            )
 
         gates = [str(scratch / "gates"), GATE_ROUNDS]
         for tool, library in libraries.items():

@@ -25,7 +25,9 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-CALIBRATION = "def mean(xs):\n    return sum(xs) / len(xs)\n\nThe committee met on Tuesday, and agreed to 3 of the 14 items."
+CALIBRATION = (
+    "def mean(xs):\n    return sum(xs) / len(xs)\n\nThe committee met on Tuesday, and agreed to 3 of the 14 items."
+)
 PROMPTS = [
     "The river rose in the night, and by morning the lower fields were under water.",
     "Question: what is 17 times 23? Answer: first multiply 17 by 20, then add",
@@ -33,6 +35,7 @@ PROMPTS = [
 ]
 LINEARS = ["qkv", "o", "gate_up", "down"]
 FACTORS = [0.5, 0.8, 0.9, 1.05, 1.1, 1.25, 2.0]
+KINDS = ["tensors", "statistics"]
 ACL_DTYPES = {torch.float16: 1, torch.int8: 2, torch.int64: 9}
 
 
@@ -132,14 +135,14 @@ def write(tensors: dict[str, Tensor], folder: Path, as_statistics: bool) -> Path
     return folder
 
 
-def answer(target: dict[str, Tensor], golden: dict[str, Tensor], as_statistics: bool) -> Any:
+def answer(target: dict[str, Tensor], golden: Path, as_statistics: bool) -> Any:
     with tempfile.TemporaryDirectory() as scratch:
-        paths = [write(tensors, Path(scratch, name), as_statistics) for name, tensors in [("m", target), ("g", golden)]]
-        command: list[Any] = ["tensortap", "llm", "compare", "-mp", paths[0], "-gp", paths[1], "-o", scratch, "--json"]
-        return json.loads(subprocess.run(command, capture_output=True, check=False).stdout)
+        paths: list[Any] = ["-mp", write(target, Path(scratch, "target"), as_statistics), "-gp", golden, "-o", scratch]
+        done = subprocess.run(["tensortap", "llm", "compare", *paths, "--json"], capture_output=True, check=False)
+        return json.loads(done.stdout)
 
 
-def main() -> None:
+def main(goldens: Path) -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("--faults", type=int, default=28)
     parser.add_argument("--seed", type=int, default=0)
@@ -147,9 +150,14 @@ def main() -> None:
     torch.set_grad_enabled(False)
     tokenizer, chance = AutoTokenizer.from_pretrained(MODEL), random.Random(options.seed)
     decoder = Decoder(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32))
-    calibration, *prompts = (torch.tensor(tokenizer.encode(text)) for text in [CALIBRATION + " ".join(PROMPTS), *PROMPTS])
+    calibration, *prompts = (
+        torch.tensor(tokenizer.encode(text)) for text in [CALIBRATION + " ".join(PROMPTS), *PROMPTS]
+    )
     decoder.run(calibration, Variant("float"))
-    goldens = [decoder.run(prompt, Variant("float")) for prompt in prompts]
+    for at, prompt in enumerate(prompts):
+        golden = decoder.run(prompt, Variant("float"))
+        for kind in KINDS:
+            write(golden, goldens / f"{kind}{at}", kind == "statistics")
 
     cases = [(at, Variant(scheme)) for at in range(len(prompts)) for scheme in ["dynamic", "static"]]
     for number in range(options.faults):
@@ -160,9 +168,13 @@ def main() -> None:
     counts: Counter[tuple[str, float, str]] = Counter()
     for at, variant in cases:
         target = decoder.run(prompts[at], variant)
-        for kind in ["tensors", "statistics"]:
-            found = answer(target, goldens[at], kind == "statistics")
-            culprit, first, own = found["culprit"], found["ranking"][0], f"{variant.layer + 1}_Prefill_layer"
+        for kind in KINDS:
+            found = answer(target, goldens / f"{kind}{at}", kind == "statistics")
+            culprit, first, own = (
+                found["culprit"],
+                [*found["ranking"], {"module": None}][0],
+                f"{variant.layer + 1}_Prefill_layer",
+            )
             outcome = "passed" if not culprit else "named" if culprit["module"].startswith(own) else "MISPLACED"
             counts.update((kind, variant.factor, word) for word in [outcome, "first"][: 1 + (first["module"] == own)])
             print(variant, kind, outcome, first, culprit["reason"] if outcome == "MISPLACED" else "", flush=True)
@@ -171,4 +183,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))

@@ -4,6 +4,7 @@ import csv
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 
 DTYPES = {"float32": 0, "float16": 1, "int8": 2, "int32": 3, "int64": 9}
 NZ = 29
@@ -54,3 +55,9 @@ def report_rows(answer):
     (report,) = answer["reports"]
     with Path(report).open() as file:
         return list(csv.DictReader(file))
+
+
+def workbook(folder):
+    (path,) = Path(folder).glob("*.xlsx")
+    header, *rows = openpyxl.load_workbook(path, read_only=True).active.values
+    return path.name[: -len("20250101000000.xlsx")], header, {row[0]: row for row in rows}

@@ -4,14 +4,12 @@ import functools
 import json
 import os
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
-import openpyxl
 import pytest
 import tensortap
-from bins import NZ, read, report_rows
+from bins import NZ, read, report_rows, workbook
 from conftest import ROOT
 from dumps import with_msprobes_config, write_config
 
@@ -131,6 +129,12 @@ def test_different_tokens_blame_no_layer(dump, compare):
     assert (answer["culprit"]["cause"], answer["ranking"]) == ("input", [])
 
 
+def test_a_fault_before_the_recorded_part_is_placed_there(dump, compare):
+    golden = dump("", "-ids 6,7")
+    compare(dump("--w8a8", "-ids 7,8"), golden, status=0)
+    assert compare(dump(wrong(1, "gate_up"), "-ids 7,8"), golden, status=1)["culprit"]["cause"] == "upstream"
+
+
 def test_layers_that_one_dump_lacks_rule_out_a_pass(dump, compare):
     answer = compare(dump("--w8a8", "-ids 5"), dump(), status=3)
     assert "4_Prefill_layer" not in answer["unpaired"]["golden"] and "3_Prefill_layer" in answer["unpaired"]["golden"]
@@ -214,13 +218,7 @@ def test_the_dumps_of_msprobes_probe_compare(stand_in, compare, keys):
     assert_found(compare(msprobes_dump(stand_in, "wrong", wrong(2, "o", 1.2), **keys).root, golden, status=1), 2, "o")
 
 
-def workbook(folder):
-    (path,) = Path(folder).glob("*.xlsx")
-    header, *rows = openpyxl.load_workbook(path, read_only=True).active.values
-    return path.name[: -len("20250101000000.xlsx")], header, {row[0]: row for row in rows}
-
-
-@needs_msprobe
+@pytest.mark.skipif(not os.environ.get("MSPROBE"), reason="set MSPROBE to an installed msprobe command")
 @pytest.mark.parametrize("kind", ["tensor", "stats"])
 def test_msprobe_reads_an_export_and_gives_our_columns(dump, cli, kind):
     paths = []
@@ -228,10 +226,7 @@ def test_msprobe_reads_an_export_and_gives_our_columns(dump, cli, kind):
         cli("export", dump(arguments, f"--type {kind} -ids 3_2,3_3"), "-o", side[1:], "--format", "atb", status=0)
         paths += [side, token(Path(side[1:], "msit_dump"), 0)]
     cli("compare", "-m", "atb", *paths, "-o", "ours", status=1)
-    program = "from msprobe.msprobe import main; main()"
-    environment = {**os.environ, "PYTHONPATH": str(Path(PEER).parents[1])}
-    command = [os.environ.get("MSPROBE_PYTHON", sys.executable), "-c", program, "compare", "-m", "atb", *paths]
-    subprocess.run([*command, "-o", "theirs"], env=environment, check=True)
+    subprocess.run([os.environ["MSPROBE"], "compare", "-m", "atb", *paths, "-o", "theirs"], check=True)
     (name, header, ours), (their_name, their_header, theirs) = workbook("ours"), workbook("theirs")
     assert (name, header, ours.keys()) == (their_name, their_header, theirs.keys())
     floats = [key for key in ours if ours[key][6] == "float16" and "x" in ours[key][8]]

@@ -83,7 +83,10 @@ def test_a_token_that_was_made_whole_goes_on_when_more_comes(cli, stand_in):
     run = launch(cli, stand_in(), f"prefill {UNTIL_WHOLE} decode", "-ids", "2,8")
     dump = read_everything(run.process / "0")
     found = operations(dump)
-    assert dump.complete and (found["2_Prefill_layer"]["input.2"].numpy() == found["8_Decoder_layer"]["input.2"].numpy()).all()
+    assert (
+        dump.complete
+        and (found["2_Prefill_layer"]["input.2"].numpy() == found["8_Decoder_layer"]["input.2"].numpy()).all()
+    )
 
 
 def test_a_program_that_replaces_itself_with_another_model_keeps_both_dumps(cli, stand_in):

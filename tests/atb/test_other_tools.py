@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensortap
-from bins import NZ, normal, operation, put, record, report_rows, tiled
+from bins import NZ, normal, operation, put, record, report_rows, tiled, workbook
 
 TOKEN = "out/msit_dump_20250101_000000/tensors/1_77/2"
 LAYER = f"{TOKEN}/3_Decoder_layer"
@@ -115,7 +115,7 @@ def test_statistics_stand_in_for_files(saved):
     )
     put(f"{TOKEN}/statistic.csv", saved(Path(TOKEN, "statistic.csv").read_bytes()))
     given, made = values().values()
-    assert (given.dtype, given.shape, given.layout, given.mean) == ("bfloat16", (2, 8), "format 52", 2.5)
+    assert (given.dtype, given.shape, given.layout, given.mean) == ("bfloat16", (2, 8), "undefined(52)", 2.5)
     assert (made.name, made.max, made.nan) == ("output.0", 2, 1)
 
 
@@ -211,6 +211,24 @@ def test_msits_columns_follow_its_formulas(cli):
     assert float(report_rows(answer)[0]["min_stat_relative_error"]) == pytest.approx(abs(m.min() / g.min() - 1))
 
 
+def test_msprobes_workbooks_have_its_columns(cli):
+    operation("target/0_Mlp", [X], [2 * Y])
+    operation("golden/1_Mlp", [X], [Y])
+    cli("compare", "-m", "atb", "-tp", "target", "-gp", "golden", "-o", "tensors", status=1)
+    name, header, rows = workbook("tensors")
+    row = dict(zip(header, rows["0_Mlp/output.0"]))
+    assert (name, len(header), list(rows)) == ("atb_tensor_compare_result_", 24, ["0_Mlp/input.0", "0_Mlp/output.0"])
+    assert (row["Golden Data Name"], row["Target Data Shape"], row["Cosine"]) == ("1_Mlp/output.0", "2x4", 1)
+    assert [row["Euc Distance"], row["Max Relative Err"]] == pytest.approx([np.linalg.norm(Y.astype(float)), 1])
+
+    table("Mlp,Mlp,0,output,0,float,nd,2x4,3.0,-1.0,0.5,4.0,N/A", folder="t")
+    table("Mlp,Mlp,0,output,0,float,nd,2x4,2.0,-1.0,0.0,4.0,N/A", folder="g")
+    cli("compare", "--mode", "atb", "--target_path", "t", "--golden_path", "g", "--output_path", "stats", status=1)
+    name, header, rows = workbook("stats")
+    assert (name, header[10], header[14]) == ("atb_stats_compare_result_", "Max Diff", "Relative Err of Max(%)")
+    assert rows["0_Mlp/output.0"][10:20] == (1, 0, 0.5, 0, 50, 0, "N/A", 0, 3, 2)
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -229,5 +247,9 @@ def test_flags_that_cannot_work_are_refused_by_name(cli, flags, message):
 def test_what_is_no_atb_dump_is_refused(cli):
     operation(LAYER, [X], [Y])
     Path("empty").mkdir()
-    for command in ["llm compare -gp empty -mp out", "compare -m atb -gp empty -tp out", "export empty -o x --format atb"]:
+    for command in [
+        "llm compare -gp empty -mp out",
+        "compare -m atb -gp empty -tp out",
+        "export empty -o x --format atb",
+    ]:
         assert "empty: it holds no ATB dump" in cli(*command.split(), status=2).stderr

@@ -5,12 +5,11 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use tensortap_format::acl::{AclDType, AclFormat};
-
 use super::folder::plain;
 use super::{Folder, write_bytes};
 use crate::model::{CallIx, Datum, Tensor, Trace, plain_statistics};
 use crate::read::Unit;
+use crate::read::atb::bin::Description;
 use crate::read::atb::names::{Slot, id_of};
 use crate::read::atb::{self, statistic};
 use crate::{Error, Result};
@@ -72,14 +71,6 @@ fn lineage(trace: &Trace, call: CallIx) -> (Vec<String>, Vec<String>) {
     trace.lineage(call).map(describe).collect::<Vec<_>>().into_iter().rev().unzip()
 }
 
-fn description(tensor: &Tensor, separator: &str) -> (AclDType, AclFormat, String) {
-    let content = &tensor.numbers.content;
-    let numbered = || tensor.layout.strip_prefix("format ")?.parse().ok().map(AclFormat);
-    let format = AclFormat::named(&tensor.layout).or_else(numbered).unwrap_or(AclFormat::ND);
-    let dims: Vec<_> = content.shape.iter().map(u64::to_string).collect();
-    (AclDType::of(content.dtype).unwrap_or(AclDType(-1)), format, dims.join(separator))
-}
-
 /// In full, where the probes keep six decimals.
 fn statistics(tensor: &Tensor) -> [String; 4] {
     plain_statistics(&tensor.numbers.content.summary)
@@ -87,18 +78,13 @@ fn statistics(tensor: &Tensor) -> [String; 4] {
 }
 
 fn cells(tensor: &Tensor) -> String {
-    let (dtype, format, shape) = description(tensor, "x");
-    let named = |name: Option<&str>, number| name.map_or_else(|| format!("undefined({number})"), String::from);
-    format!(
-        "{},{},{shape},{}",
-        named(dtype.name(), dtype.0),
-        named(format.name(), format.0),
-        statistics(tensor).join(",")
-    )
+    let description = Description::of(tensor);
+    format!("{},{},{}", description.names().join(","), description.dims("x"), statistics(tensor).join(","))
 }
 
 fn write_record(tensor: &Tensor, out: &mut impl Write) -> Result<()> {
-    let (numbers, (AclDType(dtype), AclFormat(format), dims)) = (&tensor.numbers, description(tensor, ","));
+    let (numbers, description) = (&tensor.numbers, Description::of(tensor));
+    let (dtype, format, dims) = (description.dtype.0, description.format.0, description.dims(","));
     let (count, length, last_lines) = if numbers.stored.is_some() {
         let length = numbers.content.elements() * numbers.content.dtype.size() as u64;
         (1, length, format!("$Object.data=0,{length}"))
@@ -115,7 +101,7 @@ fn write_record(tensor: &Tensor, out: &mut impl Write) -> Result<()> {
 fn copy_topology(unit: &Unit, root: &Path, pid: u32) -> Result<()> {
     for kind in ["layer", "model"] {
         let mut folder = Folder::new(root.join(kind).join(pid.to_string()));
-        let files = if folder.path().exists() { Vec::new() } else { atb::topology_files(&unit.path, kind)? };
+        let files = if folder.path().exists() { Vec::new() } else { atb::topology_files(&unit.path, pid, kind)? };
         for path in files {
             let mut file = File::open(&path).map_err(Error::at(&path))?;
             let stem = path.file_stem().unwrap_or_default().to_string_lossy();

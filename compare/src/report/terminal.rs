@@ -51,11 +51,13 @@ pub fn write_answer(out: &mut dyn Write, answer: &Answer) -> io::Result<()> {
     )?;
     if let (Some(sensitivity), Verdict::WithinNoise) = (answer.sensitivity, answer.verdict) {
         let backward = sensitivity.backward.map(|error| format!(", or a gradient by less than {},", percent(error)));
+        let scale =
+            sensitivity.scale.map(|error| format!(", or a quantisation scale by less than {},", percent(error)));
         let forward = percent(sensitivity.forward);
         writeln!(
             out,
             "A fault that changes an output by less than {forward}{} could go unseen.",
-            backward.unwrap_or_default()
+            backward.or(scale).unwrap_or_default()
         )?;
     }
     match &answer.reports[..] {

@@ -197,6 +197,7 @@ impl Part {
         self.sensitivity = self.sensitivity.into_iter().chain(other.sensitivity).reduce(|a, b| Sensitivity {
             forward: a.forward.max(b.forward),
             backward: a.backward.into_iter().chain(b.backward).reduce(f64::max),
+            scale: a.scale.into_iter().chain(b.scale).reduce(f64::max),
         });
         self.ranking = ranking::merged(std::mem::take(&mut self.ranking).into_iter().chain(other.ranking));
         self.graphs = self.graphs.take().into_iter().chain(other.graphs).reduce(Graphs::merged);

@@ -2,14 +2,14 @@
 
 use foldhash::HashSet;
 use serde::{Deserialize, Serialize};
-use tensortap_format::Section;
 use tensortap_format::entry::{Kind, Phase, Role};
+use tensortap_format::{DType, Section};
 
 use super::answer::Remarks;
 use super::refine::COPIES;
 use crate::align::{GOLDEN, SIDE_NAMES, TARGET, has_gradients};
 use crate::metrics::{Measured, Relation};
-use crate::model::{CallIx, Datum, ValueIx};
+use crate::model::{CallIx, Datum, Value, ValueIx};
 
 /// Counts of values.
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]
@@ -56,7 +56,12 @@ impl Coverage {
                     Role::Parameter => differ_in_shape,
                     _ => false,
                 };
-            let kind = if differ_in_shape { "shapes differ" } else { "values could not be compared" };
+            let is_int8 = |value: &Value| value.content().is_some_and(|content| content.dtype == DType::I8);
+            let kind = match () {
+                () if differ_in_shape => "shapes differ",
+                () if is_int8(item) != is_int8(golden) => "int8 and floats have no common scale, and were not compared",
+                () => "values could not be compared",
+            };
             let example = || format!("{} is {} against {}", target.value_name(value), item.datum, golden.datum);
             if matters { &mut *missing } else { &mut *notes }.add(kind, example);
         }

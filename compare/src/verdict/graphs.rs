@@ -3,21 +3,21 @@
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
+use tensortap_format::DType;
 use tensortap_format::entry::{Kind, Role};
 
-use super::judgement::{Cause, Judgement, Standing};
+use super::judgement::{Cause, Judgement};
 use super::quantised::Sources;
-use super::ranking::{self, Ranked};
+use super::ranking::{self, Ranked, USUAL_GAIN};
 use crate::align::atb::{layers, position};
 use crate::align::{GOLDEN, TARGET};
-use crate::metrics::{Difference, Measured, Relation};
+use crate::metrics::{Difference, Evidence, Measured, Relation};
 use crate::model::{CallIx, Trace, ValueIx};
 use crate::read::atb::is_atb;
 use crate::read::atb::names::is_linear;
 
-/// How many times the error that it is given a healthy linear operation may pass on, and any other.
-const LINEAR_GAIN: f64 = 1.6;
-const OTHER_GAIN: f64 = 3.0;
+/// A gain within what is allowed still counts beyond this share of that.
+const USUAL_SHARE_OF_ALLOWED: f64 = 0.4;
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Graphs {
@@ -119,16 +119,21 @@ fn given(measured: &Measured, output: ValueIx) -> Option<f64> {
     inner.filter_map(|value| floats(measured, value)).map(Difference::severity).reduce(f64::max)
 }
 
+/// Attention, norms and activations can amplify an error without bound, so what they add is told only where it is the
+/// first fault. What a linear or quantised operation adds is told anywhere.
 fn introduced(target: &Trace, judgement: &Judgement, value: ValueIx, difference: &Difference, given: f64) -> f64 {
-    let is_finding = judgement.ruling(value).standing == Standing::Introduced;
+    let call = &target[target[value].call];
+    let is_culprit = judgement.culprit().is_some_and(|culprit| culprit.maker.call == Some(target[value].call));
     if difference.relation == Relation::NonFinite {
-        return if is_finding { f64::INFINITY } else { 0.0 };
+        return if is_culprit { f64::INFINITY } else { 0.0 };
     }
-    let gain = if is_linear(&target[target[value].call].class) || is_finding { LINEAR_GAIN } else { OTHER_GAIN };
     let beyond = |error: f64, explained: f64| (error.powi(2) - explained.powi(2)).max(0.0).sqrt();
-    let scaled = judgement.gains.get(&value).map_or(0.0, |gain| match gain.is_wrong() {
-        true => (gain.factor - 1.0).abs(),
-        false => beyond(gain.factor - 1.0, gain.allowed / 2.0),
+    let by_gain = judgement.gains.get(&value).map_or(0.0, |gain| {
+        beyond(gain.factor - 1.0, if gain.is_wrong() { 0.0 } else { USUAL_SHARE_OF_ALLOWED * gain.allowed })
     });
-    beyond(difference.relative(), gain * given).max(scaled)
+    let is_told = is_linear(&call.class) || call.compute == Some(DType::I8);
+    if is_culprit || (is_told && difference.evidence != Evidence::Statistics) {
+        return by_gain.max(beyond(difference.relative(), USUAL_GAIN * given));
+    }
+    by_gain
 }

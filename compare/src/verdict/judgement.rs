@@ -69,6 +69,9 @@ pub struct Finding {
 pub struct Sensitivity {
     pub forward: f64,
     pub backward: Option<f64>,
+    /// The same for a wrong scale in a quantised linear operation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scale: Option<f64>,
 }
 
 pub struct Judgement {
@@ -110,6 +113,12 @@ impl Judgement {
                 results.map(|value| self.ruling(value).allowed).filter(|allowed| allowed.is_normal()).collect();
             (!allowed.is_empty()).then(|| SCATTER * quantile(&mut allowed, SENSITIVE_SHARE))
         };
-        Some(Sensitivity { forward: of(Role::Output, Phase::Forward)?, backward: of(Role::GradInput, Phase::Backward) })
+        let mut gains: Vec<_> = self.gains.values().map(|gain| gain.allowed).collect();
+        let scale = (!gains.is_empty()).then(|| SCATTER * quantile(&mut gains, SENSITIVE_SHARE));
+        Some(Sensitivity {
+            forward: of(Role::Output, Phase::Forward)?,
+            backward: of(Role::GradInput, Phase::Backward),
+            scale,
+        })
     }
 }

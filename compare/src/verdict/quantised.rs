@@ -5,8 +5,9 @@ use tensortap_format::DType;
 use tensortap_format::entry::{Content, Kind, Role};
 
 use crate::align::TARGET;
-use crate::metrics::{Difference, Measured, Relation};
+use crate::metrics::{Difference, Evidence, Measured, Relation};
 use crate::model::{CallIx, Trace, ValueIx};
+use crate::read::atb::QUANTISED;
 use crate::read::atb::names::{is_linear, is_norm};
 
 /// The error of well-spread weights and activations together, where a dump does not show them.
@@ -15,10 +16,19 @@ const USUAL_ROUNDOFF: f64 = 0.012;
 const HEADROOM: f64 = 4.0;
 /// A graph whose operations were not recorded rounds several times, and attention amplifies that.
 const UNRECORDED_ROUNDINGS: f64 = 2.0;
+/// The level that a quantised model may have reached in the operations that were left out.
+const UNRECORDED_LEVEL: f64 = 0.1;
 /// The share of a result's noise that may change its norm. A trained model's activations lie in few directions.
 const NOISE_IN_NORM: f64 = 0.5;
-/// How many of its standard deviations the norm's change by noise may be.
-const DEVIATIONS: f64 = 4.0;
+/// That share is larger where a few elements make up the norm: this many times the largest one's part in it.
+const NOISE_BY_PEAK: f64 = 2.0;
+/// Four statistics hide most of the noise, so a norm may then change this many times as much as any did before.
+const STATISTICS_SPREAD: f64 = 6.0;
+
+/// `None` unless a side is quantised.
+pub fn unrecorded_level(measured: &Measured) -> Option<f64> {
+    measured.traces.iter().any(|trace| trace.facts.contains_key(QUANTISED)).then_some(UNRECORDED_LEVEL)
+}
 
 /// For each call, the relative error of its int8 arithmetic, or 0.
 pub fn roundoffs(trace: &Trace) -> Vec<f64> {
@@ -66,7 +76,7 @@ pub fn gains(measured: &Measured, roundoffs: &[f64]) -> HashMap<ValueIx, Gain> {
     if target.calls.iter().all(|call| call.compute != Some(DType::I8)) {
         return gains;
     }
-    let sources = Sources::of(measured);
+    let (sources, mut worst_so_far) = (Sources::of(measured), 0f64);
     for index in target.call_indices().filter(|&call| is_quantised_linear(measured, call)) {
         let Some(output) = target.values_of(index, Role::Output).next() else { continue };
         let made = measured.difference(output).filter(|made| made.relation == Relation::Measured);
@@ -76,11 +86,19 @@ pub fn gains(measured: &Measured, roundoffs: &[f64]) -> HashMap<ValueIx, Gain> {
         let ratio = made.norms[0] / made.norms[1];
         // What is left of the error once the two norms are made equal.
         let noise = ((made.relative().powi(2) - (ratio - 1.0).powi(2)).max(0.0) / ratio).sqrt();
-        let noise = noise.max(given.error).max(roundoffs[index.0 as usize]);
+        let roundoff = roundoffs[index.0 as usize];
+        let noise = noise.max(given.error).max(roundoff);
         let peak = content.summary.max.max(-content.summary.min) / content.summary.norm;
-        let by_chance = DEVIATIONS * peak.max(1.0 / (content.shape.last().copied().unwrap_or(1) as f64).sqrt()) / 2.0;
-        let gain = Gain { factor: ratio / given.ratio, allowed: noise * by_chance.max(NOISE_IN_NORM) + noise * noise };
-        gains.extend((gain.factor.is_finite() && gain.allowed.is_finite()).then_some((output, gain)));
+        let by_chance = NOISE_BY_PEAK * peak;
+        let mut gain =
+            Gain { factor: ratio / given.ratio, allowed: noise * by_chance.max(NOISE_IN_NORM) + noise * noise };
+        if made.evidence == Evidence::Statistics {
+            gain.allowed = gain.allowed.max(STATISTICS_SPREAD * worst_so_far.max(NOISE_IN_NORM * roundoff));
+        }
+        if gain.factor.is_finite() && gain.allowed.is_finite() {
+            worst_so_far = worst_so_far.max((gain.factor - 1.0).abs());
+            gains.insert(output, gain);
+        }
     }
     gains
 }

@@ -9,7 +9,7 @@ use crate::metrics::Measured;
 
 const LENGTH: usize = 20;
 /// A healthy module may pass an error on this much larger, and a sketch scatters by as much.
-const USUAL_GAIN: f64 = 1.6;
+pub const USUAL_GAIN: f64 = 1.6;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Ranked {
@@ -53,14 +53,14 @@ pub fn of(measured: &Measured, judgement: &Judgement) -> Vec<Ranked> {
     merged(ranked)
 }
 
-/// Keeps each module's worst, in falling order.
+/// Keeps the worst of each module, or of each layer in prefill and decode, in falling order.
 pub fn merged(entries: impl IntoIterator<Item = Ranked>) -> Vec<Ranked> {
     let mut ranking = Vec::from_iter(entries);
     ranking.sort_by(|a, b| {
         b.introduced.total_cmp(&a.introduced).then_with(|| (&a.module, &a.operation).cmp(&(&b.module, &b.operation)))
     });
     let mut seen = HashSet::default();
-    ranking.retain(|entry| seen.insert(entry.module.clone()));
+    ranking.retain(|entry| seen.insert(entry.layer.ok_or_else(|| entry.module.clone())));
     ranking.truncate(LENGTH);
     ranking
 }

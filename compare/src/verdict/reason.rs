@@ -11,6 +11,7 @@ use crate::align::{GOLDEN, TARGET};
 use crate::metrics::{Evidence, Measured, Relation};
 use crate::model::{CallIx, Frame, Trace, ValueIx};
 use crate::read::Unit;
+use crate::read::atb::is_atb;
 use crate::report::percent;
 
 pub fn culprit(unit: &Unit, measured: &Measured, judgement: &Judgement, finding: &Finding) -> Culprit {
@@ -93,9 +94,8 @@ fn reason(measured: &Measured, judgement: &Judgement, finding: &Finding, operato
              seed_all() in both, and across kinds of device seed_all(rm_dropout=True)"
         ),
         Cause::Upstream => {
-            format!(
-                "{what} {how} on arrival, so the fault is in a part that was not recorded. Widen list, scope or data_mode"
-            )
+            let filters = if is_atb(target) { "-ids or -opname" } else { "list, scope or data_mode" };
+            format!("{what} {how} on arrival, so the fault is in a part that was not recorded. Widen {filters}")
         }
         Cause::DiscreteFlip => format!(
             "a discrete flip: {what} holds other integers, and the floats that follow part. Rounding can do this to \

@@ -11,8 +11,9 @@ constexpr int64_t WIDTH = 64, INNER = 128, VOCABULARY = 96, POSITIONS = 32, PROM
 struct Options {
     bool isW8a8 = false;
     int layers = 12;
-    // The layer whose down projection has its dequantisation scale multiplied by `fault`.
+    // The layer and the projection whose dequantisation scale is multiplied by `fault`.
     int faultyLayer = -1;
+    std::string faultyLinear = "down";
     float fault = 2;
 };
 
@@ -22,14 +23,16 @@ public:
         embedding = weights.random({"model.embed_tokens"}, {VOCABULARY, WIDTH}, 0, 1);
         for (int index = 0; index < options.layers; index++) {
             std::string own = "model.layers." + std::to_string(index) + ".", at = own + "self_attn.";
-            float fault = index == options.faultyLayer ? options.fault : 1;
+            auto fault = [&](const char *linear) {
+                return index == options.faultyLayer && linear == options.faultyLinear ? options.fault : 1;
+            };
             layers.push_back({
                 weights.norm(own + "input_layernorm", WIDTH),
-                weights.projection({at + "q_proj", at + "k_proj", at + "v_proj"}, WIDTH, WIDTH, 1, 4.5, 1),
-                weights.projection({at + "o_proj"}, WIDTH, WIDTH, 0.5, 4, 1),
+                weights.projection({at + "q_proj", at + "k_proj", at + "v_proj"}, WIDTH, WIDTH, 1, 4.5, fault("qkv")),
+                weights.projection({at + "o_proj"}, WIDTH, WIDTH, 0.5, 4, fault("o")),
                 weights.norm(own + "post_attention_layernorm", WIDTH),
-                weights.projection({own + "mlp.gate_proj", own + "mlp.up_proj"}, INNER, WIDTH, 1, 4.5, 1),
-                weights.projection({own + "mlp.down_proj"}, WIDTH, INNER, 0.5, 8, fault),
+                weights.projection({own + "mlp.gate_proj", own + "mlp.up_proj"}, INNER, WIDTH, 1, 4.5, fault("gate_up")),
+                weights.projection({own + "mlp.down_proj"}, WIDTH, INNER, 0.5, 8, fault("down")),
             });
             for (Tensors *caches : {&keys, &values}) {
                 caches->push_back(weights.zeros(FLOAT16, {1, POSITIONS, WIDTH / HEAD, HEAD}));

@@ -1,6 +1,7 @@
 // decoder [OPTION...] [ACTION...] runs the small Llama, and prints the logits' norm and argmax for each pass.
 //
-// Options: --w8a8, --wrong-scale LAYER, --factor F, --layers N, --device D, --cann 80|83|91, --save-weights FILE,
+// Options: --w8a8, --wrong-scale LAYER, --wrong-linear qkv|o|gate_up|down, --factor F,
+//   --layers N, --device D, --cann 80|83|91, --save-weights FILE,
 //   --hold COMMAND
 // Actions, "prefill decode decode decode" if none is given:
 //   prefill, decode   one pass
@@ -33,6 +34,7 @@ int main(int, char **arguments) {
         std::string word = *arguments;
         if (word == "--w8a8") options.isW8a8 = true;
         else if (word == "--wrong-scale") options.faultyLayer = atoi(*++arguments);
+        else if (word == "--wrong-linear") options.faultyLinear = *++arguments;
         else if (word == "--factor") options.fault = atof(*++arguments);
         else if (word == "--layers") options.layers = atoi(*++arguments);
         else if (word == "--device") runtime.device = atoi(*++arguments);

@@ -35,6 +35,9 @@ const INCIDENTAL_WORDS: [&str; 16] = [
 const LEVELS: usize = 3;
 
 pub fn pair(traces: [&Trace; 2], pairs: &mut Pairs) {
+    for (trace, excused) in traces.into_iter().zip(&mut pairs.excused) {
+        excused.extend(trace.call_indices().filter(|&call| only_quantises(trace, call)));
+    }
     let numbering = Numbering::of(traces);
     let mut pending = vec![traces.map(|trace| &trace.roots)];
     while let Some([targets, goldens]) = pending.pop() {

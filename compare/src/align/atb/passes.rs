@@ -6,7 +6,7 @@ use tensortap_format::{DType, Section};
 
 use crate::model::{Call, CallIx, Trace, Value, ValueIx};
 use crate::read::atb::is_atb;
-use crate::read::atb::names::{is_embedding, is_layer, mentions};
+use crate::read::atb::names::{is_conversion, is_embedding, is_layer, mentions};
 
 /// How many token ids a pass was fed, and their max, min, mean and norm. These are alike in any dump and dtype.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -35,7 +35,7 @@ pub fn of(trace: &Trace) -> Vec<Vec<CallIx>> {
     let (mut names, mut has_begun, mut layers_prefill) = (HashSet::default(), false, None);
     for &root in &trace.roots {
         let call = &trace[root];
-        if call.kind != Kind::Module || call.recomputed || call.class.starts_with("Transdata") {
+        if call.kind != Kind::Module || call.recomputed || is_conversion(&call.class) {
             continue;
         }
         let embeds = within(trace, root).iter().any(|&inner| is_embedding(&trace[inner].class));

@@ -81,7 +81,8 @@ impl Pairer<'_> {
             self.add_inputs(layers);
         }
         for word in ["attention", "mlp"] {
-            let is_block = |trace: &Trace, call: CallIx| mentions(&trace[call].class, &[word]) && ends_in_linear(trace, call);
+            let is_block =
+                |trace: &Trace, call: CallIx| mentions(&trace[call].class, &[word]) && ends_in_linear(trace, call);
             self.in_order(&inner, &is_block).into_iter().for_each(|calls| _ = self.add(calls));
         }
         let is_lone_norm = |trace: &Trace, call: CallIx| is_norm(&trace[call].class) && !is_linear(&trace[call].class);

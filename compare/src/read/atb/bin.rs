@@ -33,12 +33,36 @@ pub struct Description {
 }
 
 impl Description {
+    /// From names such as `float16` and `undefined(52)`.
+    pub fn named(dtype: &str, format: &str, dims: Shape) -> Self {
+        let number = |name: &str| name.strip_prefix("undefined(")?.strip_suffix(')')?.parse().ok();
+        let dtype = AclDType::named(dtype).unwrap_or(AclDType(number(dtype).unwrap_or(-1)));
+        Self { format: AclFormat::named(format).unwrap_or(AclFormat(number(format).unwrap_or(-1))), dtype, dims }
+    }
+
+    /// As ATB gave it. Our capture keeps what it cannot describe as bytes, with a layout such as `raw int4 nd [2,3]`.
+    pub fn of(tensor: &Tensor) -> Self {
+        let content = &tensor.numbers.content;
+        if let ["raw", dtype, format, dims] = tensor.layout.split(' ').collect::<Vec<_>>()[..] {
+            return Self::named(dtype, format, parse_dims(dims.trim_matches(['[', ']']), ',').unwrap_or_default());
+        }
+        let dtype = AclDType::of(content.dtype).and_then(AclDType::name).unwrap_or_default();
+        Self::named(dtype, if tensor.layout.is_empty() { "nd" } else { &tensor.layout }, content.shape.clone())
+    }
+
+    /// Of the dtype and the format.
+    pub fn names(&self) -> [String; 2] {
+        [(self.dtype.name(), self.dtype.0), (self.format.name(), self.format.0)]
+            .map(|(name, number)| name.map_or_else(|| format!("undefined({number})"), String::from))
+    }
+
+    pub fn dims(&self, separator: &str) -> String {
+        self.dims.iter().map(u64::to_string).collect::<Vec<_>>().join(separator)
+    }
+
     pub fn tensor(&self, numbers: Numbers) -> Datum {
-        let layout = match self.format.name() {
-            _ if self.format == AclFormat::ND => String::new(),
-            Some(name) => name.into(),
-            None => format!("format {}", self.format.0),
-        };
+        let [_, format] = self.names();
+        let layout = if self.format == AclFormat::ND { String::new() } else { format };
         Datum::Tensor(Tensor { numbers: Arc::new(numbers), storage: 0, requires_grad: false, layout: layout.into() })
     }
 
@@ -65,7 +89,7 @@ impl Description {
     }
 
     pub fn unread(&self, why: &str) -> Datum {
-        let dtype = self.dtype.name().map_or_else(|| format!("dtype {}", self.dtype.0), String::from);
+        let [dtype, _] = self.names();
         Datum::Unreadable(format!("{dtype} {:?}: {why}", &self.dims[..]).into())
     }
 }

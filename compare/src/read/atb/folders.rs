@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use tensortap_format::entry::{Rank, Step};
-use tensortap_format::layout::RankFolder;
+use tensortap_format::layout::{RankFolder, parse_step_folder};
 
 use super::names::split_operation;
 use super::statistic;
@@ -38,8 +38,9 @@ pub fn process_of(token: &Path) -> Option<Process> {
 
 /// Of the dump that a token's folder lies in. `None` if the token was copied out of it.
 pub fn root_of(token: &Path) -> Option<PathBuf> {
-    process_of(token)?;
-    Some(token.canonicalize().ok()?.ancestors().nth(3)?.into())
+    // With a config of ours, a token is `step<N>/rank<R>`.
+    let depth = process_of(token).map(|_| 3).or_else(|| parsed_ancestor(token, 1, parse_step_folder).map(|_| 2))?;
+    Some(token.canonicalize().ok()?.ancestors().nth(depth)?.into())
 }
 
 pub fn is_token_folder(path: &Path) -> bool {

@@ -4,8 +4,9 @@ use foldhash::HashSet;
 use tensortap_format::entry::Role;
 use tensortap_format::{DType, Section};
 
-use super::names::{Slot, is_layer, is_quantised, mentions};
-use crate::model::{Call, Trace, Value, ValueIx};
+use super::QUANTISED;
+use super::names::{Slot, is_conversion, is_layer, is_quantised, mentions};
+use crate::model::{Call, CallIx, Trace, Value, ValueIx};
 
 /// Records go by their folders, and values by msprobe's keys: `40_Decoder_layer/0_Attention/input.0`.
 pub fn spell(trace: &mut Trace) {
@@ -59,5 +60,10 @@ pub fn mark_quantised(trace: &mut Trace) {
         {
             trace.calls[index.0 as usize].compute = Some(DType::I8);
         }
+    }
+    let computes_in_int8 =
+        |&root: &CallIx| trace[root].compute == Some(DType::I8) && !is_conversion(&trace[root].class);
+    if trace.roots.iter().any(computes_in_int8) {
+        trace.facts.insert(QUANTISED.into(), "int8".into());
     }
 }

@@ -31,6 +31,8 @@ pub const LEVEL: &str = "atb";
 pub const POSITION: &str = "position";
 /// The fact that holds how many models the process ran. MindIE has one for prefill and one for decode.
 pub const MODELS: &str = "atb_models";
+/// The fact that some part of the model computes in int8, recorded or not.
+pub const QUANTISED: &str = "atb_quantised";
 
 pub fn is_atb(trace: &Trace) -> bool {
     trace.header.level == LEVEL
@@ -50,6 +52,8 @@ pub(super) fn read(folder: &Path, detail: Detail) -> Result<Trace> {
 }
 
 pub(super) fn interpret(trace: &mut Trace, folder: &Path) {
+    // Other tools do not say what they left out, but a whole pass begins with the embedding.
+    trace.header.filtered |= !trace.roots.iter().any(|&root| names::is_embedding(&trace[root].class));
     meaning::spell(trace);
     topology::apply(trace, folder);
     meaning::mark_roles(trace);

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::folders::{process_of, root_of};
+use super::folders::root_of;
 use super::names::is_quantised;
 use crate::read::subfolders;
 use crate::{Error, Result};
@@ -48,13 +48,13 @@ pub struct Files {
 pub type Placed<'a> = (&'a Node, i64);
 
 impl Files {
-    pub fn beside(token: &Path) -> Result<Self> {
+    pub fn beside(token: &Path, pid: u32) -> Result<Self> {
         let mut files = Self::default();
-        for path in topology_files(token, "layer")? {
+        for path in topology_files(token, pid, "layer")? {
             let name = path.file_stem().and_then(|stem| split_name(stem.to_str()?));
             files.layers.extend(name.map(|(class, id)| (id, (class.into(), path.clone()))));
         }
-        files.models = topology_files(token, "model")?.iter().map(|path| read(path)).collect::<Result<_>>()?;
+        files.models = topology_files(token, pid, "model")?.iter().map(|path| read(path)).collect::<Result<_>>()?;
         files.models.sort_by_key(|model| model.nodes.first().and_then(|node| Some(split_name(&node.op_name)?.1)));
         Ok(files)
     }
@@ -100,11 +100,11 @@ fn read(path: &Path) -> Result<Node> {
 }
 
 /// msit keeps them in `<kind>/<pid>`, and msprobe in `info/<kind>/<device>_<pid>`.
-pub fn topology_files(token: &Path, kind: &str) -> Result<Vec<PathBuf>> {
-    let Some((root, process)) = root_of(token).zip(process_of(token)) else { return Ok(Vec::new()) };
+pub fn topology_files(token: &Path, pid: u32, kind: &str) -> Result<Vec<PathBuf>> {
+    let Some(root) = root_of(token) else { return Ok(Vec::new()) };
     let mut files = Vec::new();
     for parent in [root.join(kind), root.join("info").join(kind)].iter().filter(|parent| parent.is_dir()) {
-        let is_own = |name: &str| (name.rsplit('_').next()?.parse() == Ok(process.pid)).then_some(());
+        let is_own = |name: &str| (name.rsplit('_').next()?.parse() == Ok(pid)).then_some(());
         for (_, folder) in subfolders(parent, is_own)? {
             for entry in fs::read_dir(&folder).map_err(Error::at(&folder))? {
                 files.push(entry.map_err(Error::at(&folder))?.path());

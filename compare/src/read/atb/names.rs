@@ -100,3 +100,8 @@ pub fn is_embedding(class: &str) -> bool {
 pub fn is_quantised(class: &str) -> bool {
     mentions(class, &["quant", "w8a", "w4a"]) && !mentions(class, &["noquant"])
 }
+
+/// Whether an operation only brings a tensor into another memory format.
+pub fn is_conversion(class: &str) -> bool {
+    class.starts_with("Transdata")
+}

@@ -4,8 +4,6 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use tensortap_format::acl::{AclDType, AclFormat};
-
 use super::bin::{Description, Record, parse_dims};
 use super::files::Operations;
 use super::folders::MAX_NESTING;
@@ -77,12 +75,7 @@ impl<'a> Row<'a> {
         let ids: Ids = ids.split('_').map(|id| id.parse().ok()).collect::<Option<_>>()?;
         let classes: Vec<_> = names.split('/').collect();
         let is_output = ["input", "output"].iter().position(|known| *known == direction)? == 1;
-        let undefined = |name: &str| name.strip_prefix("undefined(")?.strip_suffix(')')?.parse().ok();
-        let description = Description {
-            format: AclFormat::named(format).unwrap_or(AclFormat(undefined(format).unwrap_or(-1))),
-            dtype: AclDType::named(dtype).unwrap_or(AclDType(undefined(dtype).unwrap_or(-1))),
-            dims: parse_dims(shape, 'x')?,
-        };
+        let description = Description::named(dtype, format, parse_dims(shape, 'x')?);
         let record = Record { datum: description.with_statistics([max, min, mean, norm]), description, alias: None };
         let slot = Slot::usual(is_output, index.split('_').next()?.parse().ok()?);
         let is_sound = classes.len() == ids.len() && ids.len() <= MAX_NESTING;

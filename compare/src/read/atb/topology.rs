@@ -8,7 +8,7 @@ use tensortap_format::entry::{Kind, Role};
 
 use super::models::{Files, Node};
 use super::names::{Slot, id_of};
-use super::{MODELS, POSITION};
+use super::{MODELS, POSITION, QUANTISED};
 use crate::Result;
 use crate::model::{CallIx, Datum, Trace, Value};
 
@@ -20,12 +20,15 @@ pub fn apply(trace: &mut Trace, token: &Path) {
 }
 
 fn try_to_apply(trace: &mut Trace, token: &Path) -> Result<()> {
-    let files = Files::beside(token)?;
+    let files = Files::beside(token, trace.header.pid)?;
     let identify = |&root: &CallIx| Some((root, id_of(&trace[root].name)?, trace[root].class.clone()));
     let roots: Vec<_> = trace.roots.iter().filter_map(identify).collect();
     let placed = files.place(roots.iter().map(|(_, id, class)| (*id, &**class)).collect());
     if !files.models.is_empty() {
         trace.facts.insert(MODELS.into(), files.models.len().to_string());
+    }
+    if files.models.iter().any(Node::is_quantised) {
+        trace.facts.insert(QUANTISED.into(), "int8".into());
     }
     let mut storages = HashMap::default();
     for &(root, id, _) in &roots {

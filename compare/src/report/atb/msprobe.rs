@@ -1,11 +1,10 @@
 //! The columns of `msprobe compare -m atb`: one row for each pair of tensors.
 
-use tensortap_format::acl::AclDType;
-
 use super::{Form, Rows, text};
 use crate::align::{GOLDEN, TARGET};
 use crate::model::{Trace, ValueIx, plain_statistics};
 use crate::read::Unit;
+use crate::read::atb::bin::Description;
 use crate::read::atb::is_atb;
 use crate::read::atb::names::Slot;
 use crate::report::cells::{ABSENT, Cell};
@@ -77,10 +76,8 @@ fn description(trace: &Trace, index: ValueIx, unit: &Unit) -> Option<[Cell<'stat
         _ if !is_atb(trace) => trace.value_name(index),
         slot => format!("{}/{}.{}", trace[value.call].name, slot?.direction(), slot?.name()),
     };
-    let [dtype, shape] = value.content().map_or([ABSENT; 2], |content| {
-        let shape: Vec<_> = content.shape.iter().map(u64::to_string).collect();
-        [text(AclDType::of(content.dtype).and_then(AclDType::name).unwrap_or_default()), text(shape.join("x"))]
-    });
+    let described = value.tensor().map(Description::of);
+    let [dtype, shape] = described.map_or([ABSENT; 2], |own| [text(&own.names()[0]), text(own.dims("x"))]);
     let process = format!("{}_{}", unit.folder.rank, trace.header.pid);
     Some([text(name), text(process), Cell::Number(unit.step.0 as f64), dtype, shape])
 }

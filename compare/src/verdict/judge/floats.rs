@@ -9,6 +9,7 @@ use crate::verdict::allowance::Place;
 use crate::verdict::blame::Maker;
 use crate::verdict::judgement::{Cause, Ruling};
 use crate::verdict::noise::tolerance;
+use crate::verdict::quantised;
 use crate::verdict::weights::Weights;
 
 /// Gradients are summed over ranks in buckets, and one of them may have this many times its bucket's error.
@@ -41,8 +42,8 @@ impl Judge<'_> {
         } else {
             ruling.roundoff
         };
-        let level =
-            ruling.incoming.max(roundoff * if from_unrecorded || received { UNRECORDED_ROUNDINGS } else { 1.0 });
+        let unrecorded = quantised::unrecorded_level(self.measured).unwrap_or(roundoff * UNRECORDED_ROUNDINGS);
+        let level = ruling.incoming.max(roundoff).max(if from_unrecorded || received { unrecorded } else { 0.0 });
         let (measured, levels, gradients_underflow) = (self.measured, &self.levels, self.gradients_underflow);
         let place = Place { measured, levels, value, difference, maker, level, roundoff, gradients_underflow };
         ruling.allowed = place.allowed();
