@@ -223,7 +223,7 @@ def test_the_dumps_of_msprobes_probe_compare(stand_in, compare, keys):
 def test_msprobe_reads_an_export_and_gives_our_columns(dump, cli, kind):
     paths = []
     for side, arguments in [("-tp", wrong(0, "o")), ("-gp", "--w8a8")]:
-        cli("export", dump(arguments, f"--type {kind} -ids 3_2,3_3"), "-o", side[1:], "--format", "atb", status=0)
+        cli("export", dump(arguments, f"--type {kind} -ids 3_0_3,3_1,3_2"), "-o", side[1:], "--format", "atb", status=0)
         paths += [side, token(Path(side[1:], "msit_dump"), 0)]
     cli("compare", "-m", "atb", *paths, "-o", "ours", status=1)
     subprocess.run([os.environ["MSPROBE"], "compare", "-m", "atb", *paths, "-o", "theirs"], check=True)
