@@ -172,6 +172,32 @@ def test_a_bias_that_only_one_side_adds_apart_is_no_difference(cli):
     assert compare(cli, "target", "golden", status=0)["unpaired"] == {"target": [], "golden": []}
 
 
+def test_passes_are_not_compared_once_the_runs_have_drawn_different_tokens(cli):
+    for side, tokens in [("target", [5, 6, 7, 8]), ("golden", [5, 6, 9, 8])]:
+        for number, token in enumerate(tokens, 1):
+            operation(f"{side}/0_1/{number}/0_WordEmbedding", [np.array([token])], [X])
+            operation(f"{side}/0_1/{number}/1_Decoder_layer", [X], [X * sum(tokens[:number])])
+    answer = compare(cli, "target", "golden", status=3)
+    assert answer["missing"] == [
+        "the runs were fed different tokens, so these passes were not compared: step3/rank0, and 1 more"
+    ]
+    assert {row["token_id"] for row in report_rows(answer)} == {"1", "2"}
+
+
+def test_a_fault_in_a_float_operation_ranks_above_quantisation_and_what_follows(cli):
+    for side, linear, noise, fault in [("golden", "LinearNoQuant", 0, 1), ("target", "LinearQuant", 0.02, 1.4)]:
+        hidden = normal(8, 64)
+        for index in range(3):
+            layer = f"{side}/{index}_Decoder_layer"
+            made = hidden + noise * normal(8, 64, seed=index + 1)
+            activated = made * fault if index == 1 else made**3 if index == 2 else made
+            operation(f"{layer}/0_{linear}", [hidden], [made])
+            operation(f"{layer}/1_ActivationOperation", [made], [activated])
+            operation(layer, [hidden], [hidden := activated])
+    answer = compare(cli, "target", "golden", status=1)
+    assert answer["culprit"]["module"] == answer["ranking"][0]["operation"] == "1_Decoder_layer/1_ActivationOperation"
+
+
 def test_msits_columns_follow_its_formulas(cli):
     golden = normal(3, 700, dtype="float32")
     golden[0, :5] = 0

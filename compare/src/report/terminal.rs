@@ -76,12 +76,13 @@ pub fn write_layer_types(out: &mut dyn Write, answer: &Answer) -> io::Result<()>
     })
 }
 
-fn ranked(Ranked { module, introduced, layer, operation }: &Ranked) -> String {
+fn ranked(Ranked { module, introduced, layer, operation, unexplained }: &Ranked) -> String {
     let layer = layer.map(|layer| format!(" (layer {layer})")).unwrap_or_default();
     let inner =
         operation.as_deref().map(|path| path.strip_prefix(module).unwrap_or(path).trim_start_matches(['/', '.']));
     let inner = inner.map(|path| format!(" in {path}")).unwrap_or_default();
-    format!("{:>8}  {}{layer}{inner}", percent(*introduced), module_name(module))
+    let mark = if *unexplained { ", unexplained" } else { "" };
+    format!("{:>8}  {}{layer}{inner}{mark}", percent(*introduced), module_name(module))
 }
 
 /// One line for the paths that differ only in their numbers, as from layer to layer.

@@ -92,6 +92,8 @@ pub fn ranking(measured: &Measured, judgement: &Judgement) -> Vec<Ranked> {
             ranked.extend((introduced > 0.0).then(|| Ranked {
                 module: target[outer].name.to_string(),
                 introduced,
+                unexplained: is_culprit(judgement, call)
+                    || judgement.gains.get(&value).is_some_and(|gain| gain.is_wrong()),
                 layer: position(target, outer).filter(|_| layers.contains(&outer)),
                 operation: Some(target[call].name.to_string()).filter(|_| outer != call),
             }));
@@ -99,6 +101,10 @@ pub fn ranking(measured: &Measured, judgement: &Judgement) -> Vec<Ranked> {
         latest = difference.severity();
     }
     ranking::merged(ranked)
+}
+
+fn is_culprit(judgement: &Judgement, call: CallIx) -> bool {
+    judgement.culprit().is_some_and(|culprit| culprit.maker.call == Some(call))
 }
 
 fn floats(measured: &Measured, value: ValueIx) -> Option<&Difference> {
@@ -123,7 +129,7 @@ fn given(measured: &Measured, output: ValueIx) -> Option<f64> {
 /// first fault. What a linear or quantised operation adds is told anywhere.
 fn introduced(target: &Trace, judgement: &Judgement, value: ValueIx, difference: &Difference, given: f64) -> f64 {
     let call = &target[target[value].call];
-    let is_culprit = judgement.culprit().is_some_and(|culprit| culprit.maker.call == Some(target[value].call));
+    let is_culprit = is_culprit(judgement, target[value].call);
     if difference.relation == Relation::NonFinite {
         return if is_culprit { f64::INFINITY } else { 0.0 };
     }

@@ -21,6 +21,9 @@ pub struct Ranked {
     pub layer: Option<i64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub operation: Option<String>,
+    /// Of an ATB model: whether quantisation does not explain it. These come first.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unexplained: bool,
 }
 
 pub fn of(measured: &Measured, judgement: &Judgement) -> Vec<Ranked> {
@@ -48,6 +51,7 @@ pub fn of(measured: &Measured, judgement: &Judgement) -> Vec<Ranked> {
             introduced,
             layer: None,
             operation: None,
+            unexplained: false,
         })
     });
     merged(ranked)
@@ -57,7 +61,10 @@ pub fn of(measured: &Measured, judgement: &Judgement) -> Vec<Ranked> {
 pub fn merged(entries: impl IntoIterator<Item = Ranked>) -> Vec<Ranked> {
     let mut ranking = Vec::from_iter(entries);
     ranking.sort_by(|a, b| {
-        b.introduced.total_cmp(&a.introduced).then_with(|| (&a.module, &a.operation).cmp(&(&b.module, &b.operation)))
+        b.unexplained
+            .cmp(&a.unexplained)
+            .then(b.introduced.total_cmp(&a.introduced))
+            .then_with(|| (&a.module, &a.operation).cmp(&(&b.module, &b.operation)))
     });
     let mut seen = HashSet::default();
     ranking.retain(|entry| seen.insert(entry.layer.ok_or_else(|| entry.module.clone())));

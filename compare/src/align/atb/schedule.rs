@@ -157,10 +157,16 @@ fn longest_agreement(sides: [Vec<Scheduled>; 2]) -> ([usize; 2], usize) {
     let warm = sides.each_ref().map(|side| usize::from(side.len() > 1 && side[0].unit.step == Step(0)));
     let later_target = (0..sides[0].len()).flat_map(|at| [[at, 0], [at, warm[1]]]);
     let later_golden = (0..sides[1].len()).flat_map(|at| [[0, at], [warm[0], at]]);
+    let shift = |start: [usize; 2]| sides[0][start[0]].unit.step.0.abs_diff(sides[1][start[1]].unit.step.0);
+    // One token that both runs drew, at places far apart, is chance.
+    let is_sure = |&start: &[usize; 2]| match length_from(start) {
+        1 => shift(start) <= 1 || sides.iter().any(|side| side.len() == 1),
+        length => length > 1,
+    };
     // A warm-up may be fed what the real pass is, so of equally long stretches that behind it is taken.
-    let merit =
-        |&start: &[usize; 2]| (length_from(start), start[0].min(warm[0]) + start[1].min(warm[1]), Reverse(start));
-    let start = later_target.chain(later_golden).max_by_key(merit).filter(|&start| length_from(start) > 0);
+    let behind_warm_ups = |start: [usize; 2]| start[0].min(warm[0]) + start[1].min(warm[1]);
+    let merit = |&start: &[usize; 2]| (length_from(start), behind_warm_ups(start), Reverse((shift(start), start)));
+    let start = later_target.chain(later_golden).filter(is_sure).max_by_key(merit);
     start.map_or(([0; 2], 0), |start| (start, length_from(start)))
 }
 
