@@ -35,7 +35,7 @@ PROMPTS = [
 ]
 LINEARS = ["qkv", "o", "gate_up", "down"]
 FACTORS = [0.5, 0.8, 0.9, 1.05, 1.1, 1.25, 2.0]
-KINDS = ["tensors", "statistics"]
+KINDS = ["tensors", "statistics", "layers"]
 ACL_DTYPES = {torch.float16: 1, torch.int8: 2, torch.int64: 9}
 
 
@@ -116,13 +116,19 @@ class Decoder:
         self.tensors, self.counts = {}, [0]
         x = self.leaf("WordEmbedding", self.model.model.embed_tokens(tokens), tokens)
         for index in range(len(self.model.model.layers)):
-            with self.operation("Prefill_layer", x) as outputs:
+            # A real layer is given its weights, whose type shows that it is quantised.
+            rows = self.model.model.layers[index].self_attn.o_proj.weight[:8]
+            levels = (rows / rows.abs().amax(1, keepdim=True) * 127).round().to(torch.int8)
+            with self.operation("Prefill_layer", x, rows if variant.scheme == "float" else levels) as outputs:
                 outputs.append(x := self.layer(x, index, variant))
         return self.tensors
 
 
-def write(tensors: dict[str, Tensor], folder: Path, as_statistics: bool) -> Path:
+def write(tensors: dict[str, Tensor], folder: Path, kind: str) -> Path:
+    as_statistics = kind == "statistics"
     for name, tensor in tensors.items():
+        if kind == "layers" and name.count("/") > 2:
+            continue
         tensor = tensor.half() if tensor.is_floating_point() else tensor
         data, wide = b"" if as_statistics else tensor.contiguous().numpy().tobytes(), tensor.double()
         keys = {"$Version": "1.0", "$Object.Length": len(data), "format": 2, "dtype": ACL_DTYPES[tensor.dtype]}
@@ -135,9 +141,9 @@ def write(tensors: dict[str, Tensor], folder: Path, as_statistics: bool) -> Path
     return folder
 
 
-def answer(target: dict[str, Tensor], golden: Path, as_statistics: bool) -> Any:
+def answer(target: dict[str, Tensor], golden: Path, kind: str) -> Any:
     with tempfile.TemporaryDirectory() as scratch:
-        paths: list[Any] = ["-mp", write(target, Path(scratch, "target"), as_statistics), "-gp", golden, "-o", scratch]
+        paths: list[Any] = ["-mp", write(target, Path(scratch, "target"), kind), "-gp", golden, "-o", scratch]
         done = subprocess.run(["tensortap", "llm", "compare", *paths, "--json"], capture_output=True, check=False)
         return json.loads(done.stdout)
 
@@ -157,7 +163,7 @@ def main(goldens: Path) -> None:
     for at, prompt in enumerate(prompts):
         golden = decoder.run(prompt, Variant("float"))
         for kind in KINDS:
-            write(golden, goldens / f"{kind}{at}", kind == "statistics")
+            write(golden, goldens / f"{kind}{at}", kind)
 
     cases = [(at, Variant(scheme)) for at in range(len(prompts)) for scheme in ["dynamic", "static"]]
     for number in range(options.faults):
@@ -169,7 +175,7 @@ def main(goldens: Path) -> None:
     for at, variant in cases:
         target = decoder.run(prompts[at], variant)
         for kind in KINDS:
-            found = answer(target, goldens / f"{kind}{at}", kind == "statistics")
+            found = answer(target, goldens / f"{kind}{at}", kind)
             culprit, first, own = (
                 found["culprit"],
                 [*found["ranking"], {"module": None}][0],

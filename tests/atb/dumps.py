@@ -50,7 +50,7 @@ def listing(folder="."):
 
 
 def path_of(record):
-    return record.name.removeprefix("Module.").split(".")[0]
+    return record.name.partition("#")[0]
 
 
 def operations(dump):

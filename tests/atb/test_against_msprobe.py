@@ -11,9 +11,6 @@ from dumps import tensors, with_msprobes_config, write_config
 PEER = os.environ.get("MSPROBE_LIBRARIES")
 pytestmark = pytest.mark.skipif(not PEER, reason="`make test` sets MSPROBE_LIBRARIES to msprobe's lib folder")
 
-DTYPES = {"1": "float16", "2": "int8", "3": "int32", "9": "int64"}
-LAYOUTS = {"2": "", "29": "fractal_nz"}
-
 
 def both(stand_in, arguments, their_preparation="", **keys):
     write_config(dump_enable=True, filter_level=0, **keys)
@@ -23,19 +20,19 @@ def both(stand_in, arguments, their_preparation="", **keys):
 
 
 def our_tensors(run):
-    files = {"input": "before/intensor", "output": "after/outtensor"}
+    def file(name):
+        return "after/outtensor" if name.startswith(("output", "buffers.written")) else "before/intensor"
+
     return {
-        f"{token}/{path}/{files[value.role]}{name.split('.')[1]}.bin": value
+        f"{token}/{path}/{file(name)}{name.split('.')[-1]}.bin": value
         for token in run.tokens
         for path, record in run.operations(token).items()
         for name, value in tensors(record).items()
     }
 
 
-def read_bin(path):
-    head, data = path.read_bytes().split(b"$End=1\n", 1)
-    keys = dict(line.split("=") for line in head.decode().splitlines())
-    return DTYPES[keys["dtype"]], LAYOUTS[keys["format"]], tuple(map(int, keys["dims"].split(","))), data
+def files(process):
+    return {str(path.relative_to(process)): path.read_bytes() for path in process.rglob("*.bin")}
 
 
 @pytest.mark.parametrize(
@@ -47,13 +44,10 @@ def read_bin(path):
         ("", {"ids": "3_0,9_1", "op_name": "rmsnorm,Split"}),
     ],
 )
-def test_both_probes_capture_the_same_tensors_with_the_same_bytes(stand_in, arguments, keys):
+def test_both_probes_capture_the_same_tensors_with_the_same_bytes(cli, stand_in, arguments, keys):
     ours, theirs = both(stand_in, arguments, **keys)
-    expected = {str(path.relative_to(theirs.process)): read_bin(path) for path in theirs.process.rglob("*.bin")}
-    found = {
-        name: (value.dtype, value.layout, value.shape, value.numpy().tobytes())
-        for name, value in our_tensors(ours).items()
-    }
+    cli("export", ours.root, "-o", "exported", "--format", "atb", status=0)
+    expected, found = files(theirs.process), files(Path("exported/msit_dump/tensors", ours.process.name))
     assert len(expected) > 50 and found.keys() == expected.keys()
     assert [name for name in expected if found[name] != expected[name]] == []
     assert ours.copies == theirs.copies

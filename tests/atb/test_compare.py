@@ -232,6 +232,6 @@ def test_msprobe_reads_an_export_and_gives_our_columns(dump, cli, kind):
     floats = [key for key in ours if ours[key][6] == "float16" and "x" in ours[key][8]]
     assert len(floats) > 20
     for key in floats:
-        assert [str(cell) for cell in ours[key][:10]] == [str(cell) for cell in theirs[key][:10]]
+        assert ours[key][:10] == theirs[key][:10]
         # msprobe takes a tensor's mean and norm in the tensor's own dtype.
         assert list(ours[key][10:]) == pytest.approx([float(cell) for cell in theirs[key][10:]], rel=2e-3, abs=1e-6)

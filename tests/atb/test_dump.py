@@ -35,7 +35,7 @@ def test_a_dump_has_msits_folders_and_the_numbers_that_were_computed(dump, stand
     linear, kernel = found[QKV], found[f"{QKV}/0_PpMatMulF16Kernel"]
     assert (linear.kind, kernel.kind, kernel.parent) == ("module", "operator", linear.name)
     assert json.loads(linear["attributes.param"].scalar)["transposeB"]
-    x, weight, y = (linear[name].numpy().astype("f4") for name in ["input.0", "input.1", "output.0"])
+    x, weight, y = (linear[name].numpy().astype("f4") for name in ["input.0", "parameters.1", "output.0"])
     assert (weight[:64] == load_file("weights.safetensors")["model.layers.0.self_attn.q_proj.weight"]).all()
     numpy.testing.assert_allclose(y, x @ weight.T, atol=4e-3)
 
@@ -46,7 +46,7 @@ def test_both_abis_and_all_versions_of_cann_give_the_same_dump(cli, stand_in):
         return [(record.name, value) for record in run.token(0) for value in record.values]
 
     expected = contents(stand_in(), 83)
-    assert any(value.layout == "fractal_nz" and value.shape == (1, 2, 192, 32) for _, value in expected)
+    assert any(value.layout == "nd, from fractal_nz" and value.shape == (1, 192, 64) for _, value in expected)
     assert contents(stand_in(abi=0, sanitized=True), 80) == expected
     assert contents(stand_in(), 91) == expected
 
@@ -64,7 +64,7 @@ def test_a_token_is_added_to_when_prefill_comes_back_to_it(dump):
 def test_weights_take_space_once_and_a_token_can_be_copied_alone(dump):
     # Between the two prefill passes come tokens that use none of the weights of its layer.
     run = dump("prefill decode decode decode prefill", "-er", "all", "-ids", "2,9")
-    weight = run.operations(1)[QKV]["input.1"].numpy().tobytes()
+    weight = run.operations(1)[QKV]["parameters.1"].numpy().tobytes()
     holders = [path for path in run.process.rglob("*.safetensors") if weight in path.read_bytes()]
     assert {path.parent.name for path in holders} >= {"0", "1"} and len({path.stat().st_ino for path in holders}) == 1
     shutil.copytree(run.process / "1", "alone")
@@ -77,7 +77,7 @@ def test_weights_take_space_once_and_a_token_can_be_copied_alone(dump):
 def test_removing_a_token_while_the_program_runs_harms_no_other(dump):
     run = dump(f"decode {UNTIL_WHOLE} 'run:rm -r out/*/tensors/*/0' decode decode", "-er", "all", "-ids", "2")
     assert run.tokens == [1, 2] and run.token(2).complete
-    assert run.operations(2)["2_Decoder_layer"]["input.2"].numpy().shape == (192, 64)
+    assert run.operations(2)["2_Decoder_layer"]["parameters.2"].numpy().shape == (192, 64)
 
 
 def test_statistics_keep_the_summary_and_no_data(dump):
@@ -111,10 +111,10 @@ def test_filters_choose_operations_and_nothing_else_is_copied(dump, flags, expec
 @pytest.mark.parametrize(
     ("flags", "expected", "copies"),
     [
-        ("-time 0", ["input.0", "input.1", "output.before.0"], 3),
-        ("-time 1", ["input.after.0", "input.after.1", "output.0"], 3),
-        ("-time 2 -stp 1", ["output.before.0", "output.0"], 6),
-        ("-stp 0", ["input.0", "input.1"], 3),
+        ("-time 0", ["parameters.0", "input.1", "buffers.before.0"], 3),
+        ("-time 1", ["buffers.after.0", "buffers.after.1", "output.0"], 3),
+        ("-time 2 -stp 1", ["buffers.before.0", "output.0"], 6),
+        ("-stp 0", ["parameters.0", "input.1"], 3),
         ("-stp 1", ["output.0"], 3),
     ],
 )

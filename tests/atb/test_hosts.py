@@ -85,7 +85,7 @@ def test_a_token_that_was_made_whole_goes_on_when_more_comes(cli, stand_in):
     found = operations(dump)
     assert (
         dump.complete
-        and (found["2_Prefill_layer"]["input.2"].numpy() == found["8_Decoder_layer"]["input.2"].numpy()).all()
+        and (found["2_Prefill_layer"]["parameters.2"].numpy() == found["8_Decoder_layer"]["parameters.2"].numpy()).all()
     )
 
 

@@ -6,6 +6,7 @@ use tensortap_format::entry::{Content, Phase, Role};
 use super::blame::Maker;
 use super::levels::Levels;
 use super::noise::{measured_tolerance, tolerance};
+use super::quantised::is_opaque;
 use crate::metrics::{Difference, Evidence, Measured};
 use crate::model::{CallIx, Datum, Trace, ValueIx};
 
@@ -224,7 +225,10 @@ impl Place<'_> {
                         .map(|(_, term)| term.summary.norm)
                         .fold(0.0, f64::max)
                 };
-                alike(&mut self.tensors(call, given)).min(alike(&mut from_children.into_iter()))
+                // What a quantised layer added to its input may have been left out, with all its operations.
+                let added =
+                    if is_opaque(&self.target()[call]) { f64::INFINITY } else { alike(&mut from_children.into_iter()) };
+                alike(&mut self.tensors(call, given)).min(added)
             }
             _ => 0.0,
         };

@@ -7,7 +7,7 @@ use tensortap_format::DType;
 use tensortap_format::entry::{Kind, Role};
 
 use super::judgement::{Cause, Judgement};
-use super::quantised::Sources;
+use super::quantised::{Sources, is_opaque};
 use super::ranking::{self, Ranked, USUAL_GAIN};
 use crate::align::atb::{layers, position};
 use crate::align::{GOLDEN, TARGET};
@@ -122,7 +122,13 @@ fn given(measured: &Measured, output: ValueIx) -> Option<f64> {
             role => item.call == call && role != Role::Parameter,
         }
     });
-    inner.filter_map(|value| floats(measured, value)).map(Difference::severity).reduce(f64::max)
+    // A layer may cancel much of its input, and the input's error stays.
+    let norm = measured.difference(output)?.norm();
+    let error = |value: ValueIx| {
+        let cancels = is_opaque(&target[call]) && target[value].role == Role::Input;
+        floats(measured, value).map(|given| given.severity().max(if cancels { given.distance / norm } else { 0.0 }))
+    };
+    inner.filter_map(error).reduce(f64::max)
 }
 
 /// Attention, norms and activations can amplify an error without bound, so what they add is told only where it is the

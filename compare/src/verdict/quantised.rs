@@ -6,7 +6,7 @@ use tensortap_format::entry::{Content, Kind, Role};
 
 use crate::align::TARGET;
 use crate::metrics::{Difference, Evidence, Measured, Relation};
-use crate::model::{CallIx, Trace, ValueIx};
+use crate::model::{Call, CallIx, Trace, ValueIx};
 use crate::read::atb::QUANTISED;
 use crate::read::atb::names::{is_linear, is_norm};
 
@@ -37,11 +37,16 @@ pub fn roundoffs(trace: &Trace) -> Vec<f64> {
         let call = &trace[index];
         let own = call.values.iter().filter_map(|&value| trace[value].content()).map(step_roundoff);
         let inner = call.children.iter().map(|child| roundoffs[child.0 as usize]);
-        let is_opaque = !call.class.ends_with("Operation") && !is_linear(&call.class) && call.children.is_empty();
         roundoffs[index.0 as usize] =
-            own.chain(inner).fold(USUAL_ROUNDOFF, f64::max) * if is_opaque { UNRECORDED_ROUNDINGS } else { 1.0 };
+            own.chain(inner).fold(USUAL_ROUNDOFF, f64::max) * if is_opaque(call) { UNRECORDED_ROUNDINGS } else { 1.0 };
     }
     roundoffs
+}
+
+/// Whether this is a quantised graph whose operations were not recorded.
+pub fn is_opaque(call: &Call) -> bool {
+    let is_graph = call.kind == Kind::Module && !call.class.ends_with("Operation") && !is_linear(&call.class);
+    call.compute == Some(DType::I8) && is_graph && call.children.is_empty()
 }
 
 /// Rounding to whole steps errs by 1/√12 of a step, and the integers' spread says how many steps a number is.

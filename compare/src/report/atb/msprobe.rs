@@ -79,5 +79,5 @@ fn description(trace: &Trace, index: ValueIx, unit: &Unit) -> Option<[Cell<'stat
     let described = value.tensor().map(Description::of);
     let [dtype, shape] = described.map_or([ABSENT; 2], |own| [text(&own.names()[0]), text(own.dims("x"))]);
     let process = format!("{}_{}", unit.folder.rank, trace.header.pid);
-    Some([text(name), text(process), Cell::Number(unit.step.0 as f64), dtype, shape])
+    Some([text(name), text(process), text(unit.step), dtype, shape])
 }
