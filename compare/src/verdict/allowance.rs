@@ -225,9 +225,13 @@ impl Place<'_> {
                         .map(|(_, term)| term.summary.norm)
                         .fold(0.0, f64::max)
                 };
-                // What a quantised layer added to its input may have been left out, with all its operations.
-                let added =
-                    if is_opaque(&self.target()[call]) { f64::INFINITY } else { alike(&mut from_children.into_iter()) };
+                let added = match &self.target()[call] {
+                    // What a quantised layer added to its input was left out, with all its operations.
+                    layer if is_opaque(layer) => f64::INFINITY,
+                    // In ATB the residual sum is an operation of its own, and is given both terms.
+                    sum if sum.class.starts_with("Elewise") => alike(&mut self.tensors(call, given).skip(1)),
+                    _ => alike(&mut from_children.into_iter()),
+                };
                 alike(&mut self.tensors(call, given)).min(added)
             }
             _ => 0.0,

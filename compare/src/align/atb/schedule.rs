@@ -59,18 +59,19 @@ impl<'a> Schedule<'a> {
         pairs.sort();
         for side in [TARGET, GOLDEN] {
             let paired: BTreeSet<_> = pairs.iter().map(|pair| pair[side]).collect();
+            // A token that is named on one side picks its like from a run, or from a PyTorch step of many passes.
+            let was_not_picked =
+                names_step[1 - side] && (!names_step[side] || !dumps[side].is_atb()) && !pairs.is_empty();
             for (index, &pass) in passes[side].iter().enumerate().filter(|(index, _)| !paired.contains(index)) {
                 let name = SIDE_NAMES[side];
                 match () {
-                    // The user picked one token on the other side.
-                    () if names_step[1 - side] && (!names_step[side] || !dumps[side].is_atb()) && !pairs.is_empty() => {
+                    () if was_not_picked => {}
+                    () if is_by_tokens && is_warm_up(passes[side], index, &paired) => {
+                        self.notes.push((format!("warm-up passes in the {name} were left out"), pass));
                     }
                     () if is_by_tokens && parted[side].contains(&index) => {
                         let why = "the runs were fed different tokens, so these passes were not compared";
                         self.missing.extend((side == TARGET).then(|| (why.into(), pass)));
-                    }
-                    () if is_by_tokens && is_warm_up(passes[side], index, &paired) => {
-                        self.notes.push((format!("warm-up passes in the {name} were left out"), pass));
                     }
                     () => self.missing.push((format!("passes in the {name} only"), pass)),
                 }
