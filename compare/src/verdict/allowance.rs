@@ -6,6 +6,7 @@ use tensortap_format::entry::{Content, Phase, Role};
 use super::blame::Maker;
 use super::levels::Levels;
 use super::noise::{measured_tolerance, tolerance};
+use super::quantised::is_opaque;
 use crate::metrics::{Difference, Evidence, Measured};
 use crate::model::{CallIx, Datum, Trace, ValueIx};
 
@@ -224,7 +225,14 @@ impl Place<'_> {
                         .map(|(_, term)| term.summary.norm)
                         .fold(0.0, f64::max)
                 };
-                alike(&mut self.tensors(call, given)).min(alike(&mut from_children.into_iter()))
+                let added = match &self.target()[call] {
+                    // What a quantised layer added to its input was left out, with all its operations.
+                    layer if is_opaque(layer) => f64::INFINITY,
+                    // In ATB the residual sum is an operation of its own, and is given both terms.
+                    sum if sum.class.starts_with("Elewise") => alike(&mut self.tensors(call, given).skip(1)),
+                    _ => alike(&mut from_children.into_iter()),
+                };
+                alike(&mut self.tensors(call, given)).min(added)
             }
             _ => 0.0,
         };

@@ -62,17 +62,19 @@ impl Leaves {
     }
 
     fn tensor(&mut self, leaf: &JsonValue, dtype: &str) -> Option<Datum> {
-        let JsonValue::Array(lengths) = member(leaf, "shape")? else { return None };
+        let keys = ["shape", "Max", "Min", "Mean", "Norm", "md5", "data_name", "placements", "requires_grad"];
+        let [shape, max, min, mean, norm, md5, file, placements, requires_grad] = json::picked(leaf, keys);
+        let JsonValue::Array(lengths) = shape? else { return None };
         let length =
             |value: &JsonValue| if let JsonValue::Int(length) = *value { length.try_into().ok() } else { None };
         let shape: Shape = lengths.iter().map(length).collect::<Option<_>>()?;
         let Some(dtype) = dtype_named(dtype) else {
             return Some(Datum::Unreadable(self.intern(&format!("its type is {dtype}"))));
         };
-        let statistics = ["Max", "Min", "Mean", "Norm"].map(|key| member(leaf, key).and_then(number));
-        let checksum = member(leaf, "md5").and_then(checksum);
+        let statistics = [max, min, mean, norm].map(|statistic| statistic.and_then(number));
+        let checksum = md5.and_then(checksum);
         let is_empty = shape.contains(&0);
-        if statistics == [None; 4] && checksum.is_none() && !is_empty && member(leaf, "data_name").is_none() {
+        if statistics == [None; 4] && checksum.is_none() && !is_empty && file.is_none() {
             return Some(Datum::Unreadable(self.intern(&format!("msprobe has no statistics of this {dtype} tensor"))));
         }
         let description = (dtype, shape.clone(), statistics.map(|number| number.map(f64::to_bits)), checksum);
@@ -81,8 +83,8 @@ impl Leaves {
             Arc::new(Numbers { content: Content { dtype, shape, summary, checksum, payload: None }, stored: None })
         });
         let numbers = numbers.clone();
-        let layout = member(leaf, "placements").map(|placements| format!("DTensor {}", spelled(placements)));
-        let requires_grad = matches!(member(leaf, "requires_grad"), Some(JsonValue::Bool(true)));
+        let layout = placements.map(|placements| format!("DTensor {}", spelled(placements)));
+        let requires_grad = matches!(requires_grad, Some(JsonValue::Bool(true)));
         Some(Datum::Tensor(Tensor {
             numbers,
             storage: 0,
