@@ -21,7 +21,8 @@ pub fn label(trace: &Trace, value: ValueIx) -> String {
         Role::GradOutput => format!("gradient of output {slot}"),
         Role::GradInput => format!("gradient of input {slot}"),
         Role::ParameterGrad => format!("gradient of {slot}"),
-        Role::Parameter | Role::Buffer => slot.to_string(),
+        Role::Parameter => format!("parameter {slot}"),
+        Role::Buffer => format!("buffer {slot}"),
         role => format!("{} {slot}", if role.is_result() { "output" } else { "input" }),
     }
 }
