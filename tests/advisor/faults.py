@@ -247,6 +247,49 @@ def recomputed(steps):
     train(steps, computes("blocks.1.act", steep), wrap=checkpointed)
 
 
+@case(0, 0, "blocks.0.down", "forward")
+def spike_with_nothing_to_compare(steps):
+    train(steps, spoils_result("blocks.0.down", 2.0**16, 0, 0), count=1)
+
+
+@case(0, 0, "", "optimizer")
+def update_explodes(steps):
+    model = models.mlp()
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e5)
+    for _ in steps(model, 2):
+        model(models.features()).square().mean().backward()
+        optimizer.step()
+
+
+@case(0, 1, "blocks.1.act", "forward")
+def log_of_zero_is_no_mask(steps):
+    train(steps, computes("blocks.1.act", lambda x: (x.detach() > 0).float().log()))
+
+
+@case(0, 1, "1", "forward")
+def nan_only_in_evaluation(steps):
+    model = models.mlp()
+    for step in steps(model, 2):
+        model(models.features()).square().mean().backward()
+        computes("1", torch.log)(model, step)
+        with torch.no_grad():
+            model(models.features())
+
+
+@case()
+def logged_perplexity_overflows(steps):
+    model = models.mlp()
+    for _ in steps(model, 2):
+        loss = model(models.features()).square().mean() + 100
+        assert loss.exp().isinf()
+        loss.backward()
+
+
+@case()
+def scale_grows_too_far(steps):
+    scaled(steps, lambda *_: None, 2, init_scale=256.0, growth_factor=2.0**22, growth_interval=1)
+
+
 @case()
 def scaler_finds_its_scale(steps):
     scaled(steps, lambda *_: None, 4, init_scale=2.0**32, backoff_factor=2.0**-12)
@@ -414,6 +457,26 @@ def changed_in_transit(steps):
             assert work.is_completed()
         else:
             dist.send(x, rank + 1)
+
+
+@case(1, 1, "", "forward", ranks=WORLD)
+def bit_flips_after_it_arrived(steps):
+    model, rank = models.mlp(), dist.get_rank()
+    for step in steps(model, 2):
+        x = models.features(rank)
+        dist.recv(x, rank - 1) if rank % 2 else dist.send(x, rank + 1)
+        model(spoil(x, 2 if is_at(1, 1, step) else 1))
+
+
+@case(ranks=WORLD)
+def ranks_differ_by_design(steps):
+    class OnlyOnRankZero(nn.Module):
+        def forward(self, x):
+            return x * (dist.get_rank() == 0)
+
+    model = OnlyOnRankZero()
+    for _ in steps(model, 2):
+        model(models.features())
 
 
 def steps_into(path, level):

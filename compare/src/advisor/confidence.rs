@@ -17,6 +17,7 @@ pub enum Doubt {
     SenderUnknown,
     FewReferences,
     NoThirdRank,
+    MayDependOnRank,
     CauseInTransitUnknown,
     ScaleMayStillFall,
     /// With the confidence of that finding.
@@ -29,7 +30,7 @@ impl Doubt {
     fn factor(&self) -> f64 {
         match self {
             Self::NoRecordOfItsMaking | Self::OlderThanTheDump | Self::CauseInTransitUnknown => 0.9,
-            Self::FewReferences | Self::Incomplete(_) => 0.8,
+            Self::FewReferences | Self::MayDependOnRank | Self::Incomplete(_) => 0.8,
             Self::SenderUnknown | Self::NoThirdRank | Self::ScaleMayStillFall => 0.5,
             Self::FollowsAnother(earlier) => 0.5 * earlier,
         }
@@ -42,6 +43,7 @@ impl Doubt {
             Self::SenderUnknown => "the rank that probably sent it has no record of the call",
             Self::FewReferences => "few other ranks or earlier steps show what this place usually holds",
             Self::NoThirdRank => "only two ranks can be compared, so the other one may be the wrong one",
+            Self::MayDependOnRank => "the module is not one of torch's, and may depend on its rank or on chance",
             Self::CauseInTransitUnknown => "no rank has a sound result of this call to compare with",
             Self::ScaleMayStillFall => "the run has only just begun, and the scale may not have fallen far enough yet",
             Self::FollowsAnother(_) => "an earlier finding may have caused it, by a path that is not recorded",
@@ -60,7 +62,7 @@ impl Suspect {
         let excess = self.source.as_ref().filter(|source| source.badness == Badness::Large).map(|source| source.excess);
         let is_borne_out = self.dissent.is_some_and(|dissent| dissent.agreeing > 1);
         let is_doubtful_spike =
-            excess.is_some_and(|excess| excess.is_none_or(|e| e.usual.count < 3 && e.factor < BEYOND_DOUBT));
+            excess.is_some_and(|excess| excess.is_none_or(|e| e.usual.has_few_references() && e.factor < BEYOND_DOUBT));
         [
             (self.entrance() == Some(Entrance::Appeared), Doubt::NoRecordOfItsMaking),
             (self.entrance() == Some(Entrance::Weight), Doubt::OlderThanTheDump),
@@ -68,6 +70,7 @@ impl Suspect {
             (self.arrival == Arrival::InTransit && self.dissent.is_none(), Doubt::CauseInTransitUnknown),
             (is_doubtful_spike && !is_borne_out, Doubt::FewReferences),
             (self.source.is_none() && !is_borne_out, Doubt::NoThirdRank),
+            (self.source.is_none() && self.dissent.is_some_and(|dissent| !dissent.is_pure), Doubt::MayDependOnRank),
         ]
         .into_iter()
         .filter_map(|(applies, doubt)| applies.then_some(doubt))
@@ -75,7 +78,8 @@ impl Suspect {
 
     /// Whether what it did lasts into later steps, and explains `later` there.
     fn explains(&self, later: &Suspect) -> bool {
-        let came_in = matches!(later.entrance(), Some(Entrance::Appeared | Entrance::Weight) | None);
+        let came_in =
+            matches!(later.entrance(), Some(Entrance::Appeared | Entrance::Weight | Entrance::Received) | None);
         let lasts = self.is_non_finite()
             && self.skipped_steps == 0
             && (self.does(Harm::Gradient) || self.does(Harm::Weight) || self.does(Harm::Output));

@@ -5,10 +5,12 @@
 //! communication, through which `origins` follows the sources back. `suspects`, `scaler` and `confidence`
 //! decide what is reported, and `words` reads those few units again to say it.
 
+mod bounds;
 mod confidence;
 mod coverage;
 mod exchange;
 mod fingerprint;
+mod flips;
 mod origins;
 mod place;
 mod scaler;
@@ -130,6 +132,7 @@ impl<'a> Run<'a> {
 
         let (step, exchanges) = (self.dump.units[units[0].0 as usize].step, Exchanges::of(&surveys));
         let mut dissents = twins.dissents();
+        dissents.extend(surveys.iter().filter_map(|survey| survey.flip));
         dissents.extend(exchanges.all.iter().filter_map(|exchange| exchange.dissent(&surveys)));
         let mut suspects = StepSuspects::of(step, &surveys, &exchanges, dissents, &mut self.dismissals);
         let Lacks { data, links } = Lacks::of(&surveys, &exchanges, self.dump.extent == Extent::Rank);

@@ -6,14 +6,15 @@ use foldhash::HashMap;
 use tensortap_format::entry::{Content, Kind, Phase, Role};
 use tensortap_format::layout::RankFolder;
 
+use super::bounds::Bounds;
 use super::place::{Place, Places, Replica};
 use crate::model::{Trace, ValueIx};
 
 /// A spike is this many times the largest usual value, and more where less is known of the place.
 const LEAST_FACTOR: f32 = 50.0;
 const FEW_REFERENCES: u32 = 3;
-/// Shards and stages may share names, and their sizes differ widely.
-const FACTOR_AMONG_STRANGERS: f32 = 1e6;
+/// Shards and stages may share names, and some layers are built to give outliers.
+const LOOSE_FACTOR: f32 = 1e6;
 /// A few numbers may be near zero by chance.
 const FEW_ELEMENTS: u64 = 16;
 /// Smaller values harm nothing, however small their place usually is.
@@ -21,6 +22,7 @@ const LEAST_SPIKE: f32 = 1.0;
 /// How many ranks may spike at one place and still be told from the rest, and one more.
 const LARGEST_KEPT: usize = 4;
 const PRODUCTS: [&str; 4] = ["linear", "matmul", "mm", "conv"];
+const SUMS: [&str; 2] = ["__add__", "Distributed."];
 
 /// The largest finite magnitude, leaving out the fill of a mask. `None` unless the tensor holds finite floats alone.
 pub fn size_of(content: &Content) -> Option<f32> {
@@ -36,7 +38,7 @@ pub fn size_of(content: &Content) -> Option<f32> {
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Voice {
     None,
-    FewNumbers,
+    Faint,
     Full,
 }
 
@@ -46,25 +48,47 @@ pub struct Sample {
     place: Place,
     size: f32,
     voice: Voice,
+    bound: Option<Usual>,
+}
+
+impl Sample {
+    fn broken_bound(&self) -> Option<Usual> {
+        self.bound.filter(|bound| self.voice == Voice::Full && bound.is_spike(self.size, self.voice))
+    }
 }
 
 pub fn samples(trace: &Trace, places: &Places) -> Vec<Sample> {
     let has_modules = trace.calls.iter().any(|call| call.is_boundary());
+    let mut bounds = Bounds::new(trace);
     let sample = |value: ValueIx| {
         let (content, call) = (trace[value].content()?, &trace[trace[value].call]);
-        let speaks = match call.kind {
-            Kind::Operator => !has_modules && PRODUCTS.iter().any(|product| call.name.contains(product)),
-            Kind::Collective => false,
-            _ => trace[value].role != Role::Buffer,
-        };
-        let voice = match content.elements() {
-            _ if !speaks => Voice::None,
-            ..FEW_ELEMENTS => Voice::FewNumbers,
+        let is_any = |names: &[&str]| !has_modules && names.iter().any(|name| call.name.contains(name));
+        let voice = match call.kind {
+            Kind::Operator | Kind::Collective if is_any(&PRODUCTS) => Voice::Full,
+            Kind::Operator | Kind::Collective if is_any(&SUMS) && content.elements() >= FEW_ELEMENTS => Voice::Faint,
+            Kind::Operator | Kind::Collective => Voice::None,
+            _ if trace[value].role == Role::Buffer => Voice::None,
             _ => Voice::Full,
         };
-        Some(Sample { value, place: places.at(value), size: size_of(content)?, voice })
+        let voice = if voice == Voice::Full && content.elements() < FEW_ELEMENTS { Voice::Faint } else { voice };
+        let size = size_of(content)?;
+        Some(Sample { value, place: places.at(value), size, voice, bound: bounds.of(value, size) })
     };
     trace.value_indices().filter_map(sample).collect()
+}
+
+/// Where a usual size comes from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Basis {
+    /// The same place in earlier steps, or on ranks with the same weights.
+    Place,
+    /// The same name on ranks with other weights.
+    Strangers,
+    /// What the module was given.
+    Arguments,
+    /// The most that a linear layer can give.
+    Product,
+    WeightBefore,
 }
 
 /// What a place holds when all is well.
@@ -73,16 +97,28 @@ pub struct Usual {
     pub largest: f32,
     smallest: f32,
     pub count: u32,
-    is_of_strangers: bool,
+    pub basis: Basis,
 }
 
 impl Usual {
+    pub fn of_one(size: f32, basis: Basis) -> Self {
+        Self { largest: size, smallest: size, count: 1, basis }
+    }
+
+    pub fn has_few_references(&self) -> bool {
+        self.count < FEW_REFERENCES && self.basis != Basis::Product
+    }
+
+    fn is_loose(&self) -> bool {
+        matches!(self.basis, Basis::Strangers | Basis::Arguments)
+    }
+
     fn is_spike(&self, size: f32, voice: Voice) -> bool {
         let factor = LEAST_FACTOR
             * (self.largest / self.smallest).sqrt().min(10.0)
-            * if self.count < FEW_REFERENCES { 4.0 } else { 1.0 }
-            * if voice == Voice::FewNumbers { 100.0 } else { 1.0 };
-        let factor = if self.is_of_strangers { factor.max(FACTOR_AMONG_STRANGERS) } else { factor };
+            * if self.has_few_references() { 4.0 } else { 1.0 }
+            * if voice == Voice::Faint { 100.0 } else { 1.0 };
+        let factor = if self.is_loose() { factor.max(LOOSE_FACTOR) } else { factor };
         voice != Voice::None && size >= LEAST_SPIKE && size / self.largest >= factor
     }
 }
@@ -109,15 +145,15 @@ impl Held {
         self.voice = if voice > self.voice { voice } else { self.voice };
     }
 
-    fn without_largest(&self, left_out: usize, is_of_strangers: bool) -> Usual {
+    fn without_largest(&self, left_out: usize, basis: Basis) -> Usual {
         let count = self.count - left_out as u32;
-        Usual { largest: self.largest[left_out], smallest: self.smallest, count, is_of_strangers }
+        Usual { largest: self.largest[left_out], smallest: self.smallest, count, basis }
     }
 
     /// Those below the widest gap that leaves at least half of the ranks on the usual side.
-    fn majority(&self, is_of_strangers: bool) -> Option<Usual> {
+    fn majority(&self, basis: Basis) -> Option<Usual> {
         let most_left_out = (LARGEST_KEPT - 1).min(self.count as usize / 2);
-        let rests = (1..=most_left_out).map(|left_out| (left_out, self.without_largest(left_out, is_of_strangers)));
+        let rests = (1..=most_left_out).map(|left_out| (left_out, self.without_largest(left_out, basis)));
         let below_a_spike =
             rests.clone().rfind(|(left_out, rest)| rest.is_spike(self.largest[left_out - 1], self.voice));
         below_a_spike.or(rests.clone().next()).map(|(_, rest)| rest)
@@ -139,6 +175,8 @@ pub struct Baseline {
     histories: HashMap<RankFolder, Arc<History>>,
     replicas: HashMap<Replica, Replicas>,
     everyone: HashMap<Place, Held>,
+    /// Where a result is far above what its own arguments allow.
+    broken_bounds: Vec<(Replica, Place)>,
 }
 
 /// How a value compares with its place's usual size.
@@ -158,6 +196,7 @@ impl Baseline {
         }
         for sample in samples {
             replicas.held.entry(sample.place).or_insert(Held::NOTHING).add(sample.size, sample.voice);
+            self.broken_bounds.extend(sample.broken_bound().map(|_| (replica, sample.place)));
         }
     }
 
@@ -168,35 +207,60 @@ impl Baseline {
                 self.everyone.entry(place).or_insert(Held::NOTHING).add(held.largest[0], held.voice);
             }
         }
-        self.replicas.values().any(|replicas| {
-            replicas.held.iter().any(|(&place, held)| {
-                self.usual(replicas, place).is_some_and(|usual| usual.is_spike(held.largest[0], held.voice))
+        let is_new = |(replica, place): &(Replica, Place)| self.is_unknown(&self.replicas[replica], *place);
+        self.broken_bounds.iter().any(is_new)
+            || self.replicas.values().any(|replicas| {
+                replicas.held.iter().any(|(&place, held)| {
+                    self.usual(replicas, place).is_some_and(|usual| usual.is_spike(held.largest[0], held.voice))
+                })
             })
-        })
+    }
+
+    /// Whether neither an earlier step nor a replica shows the place. An update is the same on all replicas.
+    fn is_unknown(&self, replicas: &Replicas, place: Place) -> bool {
+        let has_no_equal = |held: &Held| held.count == 1 || held.largest[0] == held.smallest;
+        !replicas.history.contains_key(&place) && replicas.held.get(&place).is_none_or(has_no_equal)
     }
 
     fn usual(&self, replicas: &Replicas, place: Place) -> Option<Usual> {
-        let of_ranks =
-            || replicas.held.get(&place)?.majority(false).or_else(|| self.everyone.get(&place)?.majority(true));
+        let of_ranks = || {
+            replicas
+                .held
+                .get(&place)?
+                .majority(Basis::Place)
+                .or_else(|| self.everyone.get(&place)?.majority(Basis::Strangers))
+        };
         replicas.history.get(&place).copied().or_else(of_ranks)
     }
 
     /// For each value of the trace, if its place has a usual size.
     pub fn excesses(&self, trace: &Trace, replica: Replica, samples: &[Sample], seed: f32) -> Vec<Option<Excess>> {
-        let (mut excesses, mut harder_batch) = (vec![None; trace.values.len()], None);
+        let (mut excesses, mut new_scale, mut harder_batch) = (vec![None; trace.values.len()], 1.0, None);
         let Some(replicas) = self.replicas.get(&replica) else { return excesses };
         for sample in samples {
-            let Some(mut usual) = self.usual(replicas, sample.place) else { continue };
+            let bound = sample.broken_bound().filter(|_| self.is_unknown(replicas, sample.place));
+            let Some(mut usual) = bound.or_else(|| self.usual(replicas, sample.place)) else { continue };
+            let (value, growth) = (&trace[sample.value], sample.size / usual.largest);
             let is_after_forward = trace.phase_of(sample.value) != Phase::Forward;
+            if value.content().is_some_and(|content| content.elements() == 1) {
+                // The loss scale and the scaled loss are as large as the program chooses.
+                if is_after_forward && sample.size == seed {
+                    new_scale = growth.max(new_scale);
+                }
+                if seed > 1.0 && trace[value.call].kind == Kind::Operator {
+                    continue;
+                }
+            }
             // A model that was sure and is wrong gives gradients that are many times larger, but bounded at the loss.
             if is_gradient_of_a_tensor(trace, sample.value) {
-                harder_batch.get_or_insert(if sample.size <= seed { sample.size / usual.largest } else { 1.0 });
+                harder_batch.get_or_insert(if sample.size <= seed { growth } else { 1.0 });
             }
-            usual.largest *= harder_batch.filter(|_| is_after_forward).unwrap_or(1.0).max(1.0);
-            let is_spike = usual.is_spike(sample.size, sample.voice);
-            if is_spike || !usual.is_of_strangers || sample.size / usual.largest >= FACTOR_AMONG_STRANGERS.sqrt() {
-                excesses[sample.value.0 as usize] =
-                    Some(Excess { factor: sample.size / usual.largest, usual, is_spike });
+            if is_after_forward && bound.is_none() {
+                usual.largest *= harder_batch.unwrap_or(1.0).max(new_scale);
+            }
+            let (factor, is_spike) = (sample.size / usual.largest, usual.is_spike(sample.size, sample.voice));
+            if is_spike || !usual.is_loose() || factor >= LOOSE_FACTOR.sqrt() {
+                excesses[sample.value.0 as usize] = Some(Excess { factor, usual, is_spike });
             }
         }
         lend_backwards(trace, samples, &mut excesses);
@@ -206,15 +270,16 @@ impl Baseline {
     /// Adds the step's sizes, but for its spikes, to what later steps are judged by.
     pub fn end_step(&mut self, learns: bool) {
         self.everyone.clear();
+        self.broken_bounds.clear();
         for (_, Replicas { members, held, mut history }) in self.replicas.drain() {
             for (place, held) in held.into_iter().filter(|_| learns) {
                 let history = Arc::make_mut(&mut history);
                 let known = history.get(&place).copied();
                 let is_spike =
-                    |size| known.or(held.majority(false)).is_some_and(|usual| usual.is_spike(size, Voice::Full));
+                    |size| known.or(held.majority(Basis::Place)).is_some_and(|usual| usual.is_spike(size, Voice::Full));
                 let kept = &held.largest[..LARGEST_KEPT.min(held.count as usize)];
                 let Some(spikes) = kept.iter().position(|&size| !is_spike(size)) else { continue };
-                let mut usual = held.without_largest(spikes, false);
+                let mut usual = held.without_largest(spikes, Basis::Place);
                 if let Some(known) = known {
                     (usual.largest, usual.smallest) =
                         (usual.largest.max(known.largest), usual.smallest.min(known.smallest));

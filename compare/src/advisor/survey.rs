@@ -6,10 +6,11 @@ use tensortap_format::layout::RankFolder;
 
 use super::UnitIx;
 use super::exchange::Message;
+use super::flips;
 use super::place::{Places, Replica};
 use super::sizes::{self, Baseline, Sample};
 use super::spread::{self, Source};
-use super::twins::{self, Trial};
+use super::twins::{self, Dissent, Trial};
 use crate::Result;
 use crate::model::Trace;
 use crate::read::Unit;
@@ -24,6 +25,7 @@ pub struct Survey {
     pub replica: Replica,
     pub sources: Vec<Source>,
     pub messages: Vec<Message>,
+    pub flip: Option<Dissent>,
     pub gaps: Vec<String>,
     pub unseen: Vec<String>,
     pub tensors: usize,
@@ -61,6 +63,7 @@ impl Survey {
             replica,
             sources,
             messages,
+            flip: flips::find(index, &trace),
             tensors: contents().count(),
             is_filtered: trace.header.filtered,
             uses_f16,

@@ -91,10 +91,27 @@ impl StepSuspects {
         let origins = Origins::of(surveys, exchanges);
         let at = |index: SourceIx| Ref { unit: surveys[index.0].unit, value: origins.source(index).value };
         let mut harmful = Vec::new();
+        let is_unexplained = |&index: &SourceIx| {
+            let source = origins.source(index);
+            surveys[index.0].has_blind_spots
+                && source.entrance == Entrance::Appeared
+                && origins.is_harmful(index)
+                && source.badness.is_non_finite()
+                && origins.arrival(index).is_some()
+        };
+        // Communication that is not recorded may have taken there what seems to reach nothing on another rank.
+        let unexplained = origins.all().find(is_unexplained);
+        let may_have_left = |index: SourceIx, source: &Source| {
+            unexplained.is_some_and(|other| other.0 != index.0 && surveys[index.0].messages.is_empty())
+                && source.entrance == Entrance::Computed
+                && source.badness.is_non_finite()
+                && !source.was_absorbed
+                && source.first_seen.is_some()
+        };
         for (index, arrival) in origins.all().filter_map(|index| Some((index, origins.arrival(index)?))) {
             let source = origins.source(index);
             let excuse = match source.entrance {
-                _ if origins.is_harmful(index) => {
+                _ if origins.is_harmful(index) || may_have_left(index, source) => {
                     harmful.push((index, arrival));
                     continue;
                 }
@@ -150,13 +167,17 @@ fn remove_consequences(harmful: &mut Vec<(SourceIx, Arrival)>, surveys: &[Survey
     for index in origins.all().filter(|&index| origins.is_harmful(index)) {
         first_harm.entry(index.0).or_insert(index.1);
     }
-    let has_entered = |&&(index, _): &&(SourceIx, Arrival)| origins.source(index).entrance != Entrance::Appeared;
+    let has_entered = |&&(index, arrival): &&(SourceIx, Arrival)| {
+        let source = origins.source(index);
+        source.entrance != Entrance::Appeared && (arrival == Arrival::Local || source.badness != Badness::Large)
+    };
     let Some(&(leader, _)) = harmful.iter().find(has_entered).or(harmful.first()) else { return };
     harmful.retain(|&(index, arrival)| {
         let (source, survey) = (origins.source(index), &surveys[index.0]);
         // A spike changes the sizes of all that comes after it.
+        let comes_later = arrival != Arrival::Local || source.phase as u8 > origins.source(leader).phase as u8;
         let is_an_echo = source.badness == Badness::Large
-            && (first_harm[&index.0] != index.1 || (arrival != Arrival::Local && index != leader));
+            && (first_harm.get(&index.0) != Some(&index.1) || (comes_later && index != leader));
         let may_be_received = survey.has_blind_spots
             && source.entrance == Entrance::Appeared
             && (source.phase != Phase::Forward || survey.messages.is_empty())

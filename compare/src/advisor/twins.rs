@@ -4,6 +4,7 @@ use foldhash::HashMap;
 use tensortap_format::entry::{Kind, Phase, Role};
 
 use super::fingerprint::{Fingerprint, identity};
+use super::flips::first_reads;
 use super::place::{Place, Places, Replica, hashed};
 use super::{Ref, UnitIx};
 use crate::model::{Call, Datum, Trace, ValueIx};
@@ -18,47 +19,54 @@ pub struct Trial {
     given: u64,
     value: ValueIx,
     result: Fingerprint,
-    /// Whether the code is known to depend on nothing else, so that two ranks are enough to tell.
-    is_pure: bool,
+    certainty: Certainty,
+}
+
+/// How sure it is that ranks which were given the same must agree.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Certainty {
+    /// The code depends on nothing else, so two ranks are enough to tell.
+    Pure,
+    /// A replica's copy of something that the ranks share.
+    Copy,
+    Unknown,
 }
 
 pub fn trials(trace: &Trace, places: &Places, replica: Replica) -> Vec<Trial> {
-    // `None` for a call whose result may depend on more than its record shows.
-    let is_closed = |call: &Call| match call.kind {
-        Kind::Operator => !draws_random_numbers(&call.name) && !call.name.contains("attention"),
-        Kind::Optimizer => true,
-        Kind::Module | Kind::Function => {
-            !call.class.contains("Dropout") && call.children.iter().all(|&child| trace[child].kind == Kind::Operator)
-        }
-        Kind::Collective | Kind::Saved => false,
-    };
-    let mut given: Vec<Option<(u64, bool)>> =
-        trace.calls.iter().map(|call| is_closed(call).then_some((0, false))).collect();
     let mut trials = Vec::new();
+    let mut add = |index: ValueIx, given, certainty| {
+        // Code that depends on the rank or on chance mostly gives zeros where it differs.
+        let content = trace[index].content().filter(|content| content.dtype.is_float());
+        let content = content
+            .filter(|content| certainty == Certainty::Pure || content.summary.norm != 0.0 || content.summary.nan > 0);
+        let result = content.map(|content| Fingerprint::of([content]));
+        trials.extend(result.map(|result| Trial { place: places.at(index), given, value: index, result, certainty }));
+    };
+    // What each call was given so far, and whether a tensor is among it.
+    let mut given: Vec<_> = trace.calls.iter().map(|call| is_closed(trace, call).then_some((0, false))).collect();
+    let communicates = trace.calls.iter().any(|call| call.kind == Kind::Collective);
     for index in trace.value_indices() {
         let (value, call) = (&trace[index], &trace[trace[index].call]);
-        let given = &mut given[value.call.0 as usize];
-        let mut add = |given, is_pure| {
-            let content = value.content().filter(|content| content.dtype.is_float());
-            let trial = |content| Trial {
-                place: places.at(index),
-                given,
-                value: index,
-                result: Fingerprint::of([content]),
-                is_pure,
-            };
-            trials.extend(content.map(trial));
-        };
-        if value.role == Role::Parameter && call.ordinal == 0 && call.kind == Kind::Module {
-            add(hashed(replica), false);
+        match (call.kind, value.role) {
+            (Kind::Module, Role::Parameter) if call.ordinal == 0 => {
+                // Shards share a bias, or have none, though they are no replicas.
+                let others = trace.values_of(value.call, Role::Parameter).filter(|&other| other != index).take(2);
+                let others = Fingerprint::of(others.filter_map(|other| trace[other].content()));
+                add(index, hashed((replica, others.identity)), Certainty::Copy);
+            }
+            (Kind::Optimizer, Role::Input) if communicates => add(index, hashed(replica), Certainty::Copy),
+            _ => {}
         }
+        let given = &mut given[value.call.0 as usize];
         match (&value.datum, *given) {
             (_, None) => {}
             (_, Some((arguments, true))) if matches!(value.role, Role::Output | Role::GradInput) => {
                 // msprobe's backward entries lack the saved tensors, and later results may be scratch space.
                 let is_whole = !trace.is_msprobes() || trace.phase_of(index) == Phase::Forward;
-                if is_whole && (&*value.slot == "0" || call.kind == Kind::Optimizer) {
-                    add(arguments, is_pure(call));
+                match call.kind {
+                    Kind::Optimizer => add(index, hashed((arguments, replica)), Certainty::Copy),
+                    _ if !is_whole || &*value.slot != "0" => {}
+                    _ => add(index, arguments, if is_pure(call) { Certainty::Pure } else { Certainty::Unknown }),
                 }
             }
             _ if value.role.is_result() => {}
@@ -68,12 +76,30 @@ pub fn trials(trace: &Trace, places: &Places, replica: Replica) -> Vec<Trial> {
             }
         }
     }
+    for [delivered, read] in first_reads(trace).filter(|&[written, _]| trace[trace[written].call].name.contains("all_"))
+    {
+        add(read, Fingerprint::of(trace[delivered].content()).identity, Certainty::Copy);
+    }
     trials
+}
+
+/// Whether the call's result may be taken to depend only on what its record shows.
+fn is_closed(trace: &Trace, call: &Call) -> bool {
+    match call.kind {
+        Kind::Operator => !draws_random_numbers(&call.name) && !call.name.contains("attention"),
+        Kind::Optimizer => true,
+        // Where its operators are recorded, they speak for it.
+        Kind::Module | Kind::Function if !call.children.is_empty() => {
+            is_pure(call) && call.children.iter().all(|&child| trace[child].kind == Kind::Operator)
+        }
+        Kind::Module | Kind::Function => !call.class.contains("Drop"),
+        Kind::Collective | Kind::Saved => false,
+    }
 }
 
 /// Torch's own operators, and those of its own layers that have no state.
 fn is_pure(call: &Call) -> bool {
-    let is_torchs = || call.definition.frames().next().is_some_and(|frame| frame.internal);
+    let is_torchs = || call.definition.frames().next().is_none_or(|frame| frame.internal);
     call.name.starts_with("Aten.")
         || (matches!(&*call.class, "Linear" | "LayerNorm" | "RMSNorm" | "Conv2d") && is_torchs())
 }
@@ -104,7 +130,7 @@ struct Outcome {
 
 struct Twins {
     given: u64,
-    is_pure: bool,
+    certainty: Certainty,
     /// A third outcome shows that the code depends on the rank or on chance.
     outcomes: Vec<Outcome>,
 }
@@ -116,6 +142,8 @@ pub struct Dissent {
     pub other: Ref,
     /// How many ranks agree with `other`.
     pub agreeing: u32,
+    /// False if the code may differ by rank or by chance.
+    pub is_pure: bool,
 }
 
 #[derive(Default)]
@@ -126,13 +154,13 @@ pub struct TwinTable {
 
 impl TwinTable {
     pub fn add(&mut self, unit: UnitIx, trials: Vec<Trial>) {
-        for Trial { place, given, value, result, is_pure } in trials {
+        for Trial { place, given, value, result, certainty } in trials {
             let known = self.places.entry(place).or_default();
             let position = known.iter().rposition(|twins| twins.given == given).unwrap_or_else(|| {
                 if known.len() == INPUTS_KEPT {
                     self.dissents.extend(known.remove(0).dissent());
                 }
-                known.push(Twins { given, is_pure, outcomes: Vec::new() });
+                known.push(Twins { given, certainty, outcomes: Vec::new() });
                 known.len() - 1
             });
             let outcomes = &mut known[position].outcomes;
@@ -164,10 +192,11 @@ impl Twins {
         });
         let [odd, other] = outcomes;
         let is_comparable = odd.result.elements == other.result.elements;
-        (odd.ranks == 1 && is_comparable && (other.ranks > 1 || self.is_pure)).then_some(Dissent {
+        (odd.ranks == 1 && is_comparable && (other.ranks > 1 || self.certainty == Certainty::Pure)).then_some(Dissent {
             odd: odd.first,
             other: other.first,
             agreeing: other.ranks,
+            is_pure: self.certainty != Certainty::Unknown,
         })
     }
 }

@@ -160,6 +160,7 @@ impl Exchange<'_> {
             odd: at(odd),
             other: at(reference),
             agreeing: if is_original(reference.1) { agreeing.max(2) } else { agreeing },
+            is_pure: true,
         })
     }
 }

@@ -43,7 +43,11 @@ pub fn looks_like_a_mask(trace: &Trace, value: ValueIx) -> bool {
     let Some(content) = trace[value].content() else { return false };
     let is_fill = |input: ValueIx| matches!(trace[input].datum, Datum::Float(f64::NEG_INFINITY));
     let is_result = trace[value].role.is_result();
-    (content.summary.max == 0.0 && content.summary.min.min(0.0) == 0.0 && content.elements() > 1)
+    let is_arithmetic = is_result
+        && ["log", "div"]
+            .iter()
+            .any(|name| trace[trace[value].call].name.contains(name) && !trace[trace[value].call].is_boundary());
+    (!is_arithmetic && content.summary.max == 0.0 && content.summary.min.min(0.0) == 0.0 && content.elements() > 1)
         || ["mask", "bias"].iter().any(|word| trace[value].role != Role::Parameter && trace[value].slot.contains(word))
         || (is_result && trace.values_of(trace[value].call, Role::Input).any(is_fill))
         || (!is_result && content.summary.max.is_nan())

@@ -3,6 +3,7 @@
 //! Each bad value has one cause, an earlier bad value, or else is a [`Source`]. Only the sources are kept.
 
 mod badness;
+mod cause;
 mod harm;
 mod outcome;
 mod scopes;
@@ -22,8 +23,6 @@ pub use source::{Entrance, Source};
 
 /// Once a spike is found, values of this many times their usual size are followed back.
 const FOLLOWED_EXCESS: f32 = 8.0;
-/// What a finite value's excess must be for it to be the cause of an overflow.
-const OVERFLOWING_EXCESS: f32 = 32.0;
 
 #[derive(Clone, Copy)]
 struct Mark {
@@ -107,7 +106,13 @@ impl Follower<'_> {
         let is_mask = badness == Badness::NegativeInf
             && cause.is_none()
             && if mask.is_some() { !is_scalar_result } else { badness::looks_like_a_mask(trace, value) };
-        let (badness, cause) = if is_mask { (Badness::Mask, mask) } else { (badness, cause) };
+        let (badness, cause) = match mask {
+            _ if is_mask => (Badness::Mask, mask),
+            Some(mask) if cause.is_none() && badness.is_non_finite() && self.was_no_mask(mask, value) => {
+                (badness, Some(mask))
+            }
+            _ => (badness, cause),
+        };
 
         let source = match cause.and_then(|cause| self.mark(cause)) {
             Some(cause) => cause.source,
@@ -124,9 +129,10 @@ impl Follower<'_> {
         self.marks[value.0 as usize] = Some(Mark { badness, source, cause, excess, was_absorbed: false });
         self.scopes.add_bad(value, source, badness);
         self.sources[source as usize].note(trace, value, badness);
-        let is_absorbed = role == Role::Input && badness.is_non_finite() && scopes::has_sound_result(trace, call);
+        let is_absorbed = role == Role::Input && badness != Badness::Large && scopes::has_sound_result(trace, call);
         if let Some(mark) = cause.filter(|_| is_absorbed).and_then(|cause| self.marks[cause.0 as usize].as_mut()) {
             mark.was_absorbed = true;
+            self.sources[source as usize].was_absorbed = true;
         }
     }
 
@@ -168,59 +174,6 @@ impl Follower<'_> {
         let excesses =
             before.filter_map(|before| Some(self.mark(before)?.excess * (size / self.size(before)?).min(1.0)));
         excesses.reduce(f32::max).filter(|&excess| excess >= FOLLOWED_EXCESS).map(|excess| (Badness::Large, excess))
-    }
-
-    /// The likeliest cause, and a mask that was at hand.
-    fn cause(&mut self, value: ValueIx, badness: Badness, excess: f32) -> (Option<ValueIx>, Option<ValueIx>) {
-        let explains = |mark: &Mark| match (mark.badness, badness) {
-            (Badness::Mask, _) => false,
-            // Products and squares multiply excesses, but nothing that is right makes a large one from a small one.
-            (Badness::Large, Badness::Large) => mark.excess >= excess.cbrt(),
-            (Badness::Large, _) => mark.excess >= OVERFLOWING_EXCESS,
-            _ => true,
-        };
-        let same = self.scopes.same_memory(value).and_then(|same| Some((same, self.mark(same)?)));
-        let has_storage = self.trace[value].tensor().is_some_and(|tensor| tensor.storage != 0);
-        match same {
-            Some((same, mark)) if mark.badness == Badness::Mask && badness == Badness::NegativeInf => {
-                return (None, Some(same));
-            }
-            Some((same, mark)) if mark.badness >= badness && explains(&mark) => {
-                if has_storage || !self.sources[mark.source as usize].may_be_garbage {
-                    return (Some(same), None);
-                }
-            }
-            _ => {}
-        }
-        let near = self.scopes.candidates(value).into_iter().map(|candidate| (candidate.value, candidate.is_stale));
-        let marked = near
-            .chain(same.map(|(same, _)| (same, false)))
-            .filter_map(|(value, is_stale)| Some((value, is_stale, self.mark(value)?)));
-        let (causes, others): (Vec<_>, Vec<_>) = marked.partition(|(.., mark)| explains(mark));
-        let mask = others
-            .iter()
-            .rfind(|(_, is_stale, mark)| mark.badness == Badness::Mask && !is_stale)
-            .map(|&(mask, ..)| mask);
-        let is_live = |is_stale: bool, mark: &Mark| !is_stale && !self.sources[mark.source as usize].may_be_garbage;
-        let best = causes.iter().max_by_key(|(value, is_stale, mark)| {
-            (mark.badness.is_non_finite(), is_live(*is_stale, mark), mark.badness == Badness::NaN, *value)
-        });
-        let Some(&(cause, _, winner)) = best else { return (None, mask) };
-        // What is merely at hand, as a logged metric is, does not flow into the value.
-        let call = |value: ValueIx| &self.trace[self.trace[value].call];
-        let is_computed = self.trace[value].role.is_result() && !call(value).is_boundary();
-        let is_rival = |&&(rival, is_stale, mark): &&(ValueIx, bool, Mark)| {
-            (is_computed || call(rival).is_boundary())
-                && is_live(is_stale, &mark)
-                && !mark.was_absorbed
-                && mark.source != winner.source
-                && mark.badness.is_non_finite() == winner.badness.is_non_finite()
-        };
-        let rivals: Vec<_> = causes.iter().filter(is_rival).collect();
-        for (.., rival) in rivals {
-            self.sources[rival.source as usize].joins.get_or_insert(winner.source);
-        }
-        (Some(cause), mask)
     }
 
     fn add_source(&mut self, value: ValueIx, entrance: Entrance, badness: Badness, mask: Option<ValueIx>) -> u32 {

@@ -47,6 +47,8 @@ pub struct Source {
     pub joins: Option<u32>,
     /// An argument of an operator that nothing is known to have written.
     pub may_be_garbage: bool,
+    /// Some call read one of its values and gave a finite result.
+    pub was_absorbed: bool,
 }
 
 impl Source {
@@ -71,6 +73,7 @@ impl Source {
             harms: Vec::new(),
             path: Vec::new(),
             joins: None,
+            was_absorbed: false,
             may_be_garbage: entrance == Entrance::Appeared && call.kind == Kind::Operator && phase == Phase::Forward,
         }
     }

@@ -8,7 +8,7 @@ use super::numbers::{faults, label, number};
 use crate::Result;
 use crate::advisor::origins::Arrival;
 use crate::advisor::place::{Places, is_weight};
-use crate::advisor::sizes::size_of;
+use crate::advisor::sizes::{Basis, size_of};
 use crate::advisor::spread::Badness;
 use crate::advisor::suspects::Suspect;
 use crate::advisor::twins::Dissent;
@@ -55,7 +55,9 @@ pub fn of(suspect: &Suspect, trace: &Trace, value: ValueIx, traces: &mut Traces)
             )
         }
     };
-    if let Some(writer) = overwritten(trace, value).filter(|_| suspect.source.is_some()) {
+    if let Some(writer) = overwritten(trace, value).filter(|_| {
+        suspect.dissent.is_none_or(|dissent| dissent.other.unit != dissent.odd.unit) && suspect.source.is_some()
+    }) {
         let writer = trace.record_name(trace[writer].call, trace[writer].role.section());
         reason += &format!(
             " {writer} left sound values in this memory, and no recorded operator wrote to it since: suspect a custom kernel, a write through .data, or the hardware."
@@ -79,7 +81,13 @@ fn amount(suspect: &Suspect, trace: &Trace, value: ValueIx) -> String {
         suspect.source.as_ref().filter(|source| source.badness == Badness::Large).and_then(|source| source.excess);
     let against = excess.map(|excess| {
         let (factor, usual) = (number(excess.factor.into()), number(excess.usual.largest.into()));
-        format!(", {factor} times the most that it holds on other ranks or in earlier steps ({usual})")
+        let basis = match excess.usual.basis {
+            Basis::Place | Basis::Strangers => "the most that it holds on other ranks or in earlier steps",
+            Basis::Arguments => "its largest argument",
+            Basis::Product => "the most that its input and weights can give",
+            Basis::WeightBefore => "its size before",
+        };
+        format!(", {factor} times {basis} ({usual})")
     });
     faults(trace, value) + &against.unwrap_or_default()
 }
@@ -109,6 +117,7 @@ fn computed(suspect: &Suspect, trace: &Trace, value: ValueIx, what: &str) -> Str
             )
         }
         Some(_) => ". Nothing was non-finite before it but the -Inf of a mask: a row may be masked entirely.".into(),
+        None if call.kind == Kind::Optimizer => " from sound gradients. Level mix records its state too.".into(),
         None if suspect.is_non_finite() => " from finite values.".into(),
         None => ", from values of their usual size.".into(),
     };
@@ -263,6 +272,20 @@ fn dissenting(dissent: Dissent, trace: &Trace, traces: &mut Traces) -> Result<St
     let sizes = format!("{} here, {} there", faults(trace, odd), faults(&other, dissent.other.value));
     let name = trace.record_name(trace[odd].call, trace[odd].role.section());
     Ok(match call.kind {
+        _ if dissent.other.unit == dissent.odd.unit => {
+            let writer = trace.record_name(trace[dissent.other.value].call, tensortap_format::Section::Call);
+            format!(
+                " One element changed in memory after {writer} wrote it and before {name} showed it ({sizes}), and no recorded operator wrote to it since: suspect this card, or a custom kernel."
+            )
+        }
+        _ if trace[odd].role == Role::Input && call.kind != Kind::Collective
+            || call.kind == Kind::Collective && !trace[odd].role.is_result() =>
+        {
+            format!(
+                " The {} of {name} differs from its replicas on {others} ({sizes}): it changed after it was shared, so suspect this card's memory.",
+                label(trace, odd)
+            )
+        }
         Kind::Collective if call.name.contains("recv") || call.name.contains("broadcast") => {
             format!(
                 " {name} received other data than rank {rank} sent ({sizes}): suspect the link, or the memory of either card."
