@@ -2,6 +2,7 @@
 
 mod align;
 pub mod cli;
+mod collector;
 mod error;
 mod export;
 mod metrics;

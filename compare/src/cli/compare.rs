@@ -1,3 +1,5 @@
+mod roots;
+
 use std::io::Write;
 use std::path::PathBuf;
 
@@ -17,7 +19,7 @@ use crate::{Error, Result};
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tensortap compare dump/npu dump/gpu -o report")]
 pub struct Flags {
-    /// The run under test, then the run that is known to be right. Each is a whole run, a step or a rank
+    /// The run under test, then the run that is known to be right. Each is a whole run, a step, a rank or a verl collector's root
     #[arg(value_name = "TARGET GOLDEN", num_args = 0..=2)]
     dumps: Vec<PathBuf>,
     /// The target, as msprobe spells it (also -tp)
@@ -81,6 +83,9 @@ pub struct Flags {
 pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     flags.inert.answer()?;
     let selection = Selection { steps: numbers("--step", &flags.step)?, ranks: numbers("--rank", &flags.rank)? };
+    if let Some(roots) = roots::open(&flags)? {
+        return roots::run(&flags, &roots, &selection, out).map(status_of);
+    }
     let share =
         if flags.merge.is_empty() { compare(&flags, &selection)? } else { Share::merge(&flags.merge, &selection)? };
     if let Some(path) = &flags.save_share {
@@ -98,19 +103,28 @@ pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     } else {
         terminal::write_answer(out, &answer)?;
     }
-    Ok(match answer.verdict {
+    Ok(status_of(answer.verdict))
+}
+
+fn status_of(verdict: Verdict) -> Status {
+    match verdict {
         Verdict::Identical | Verdict::WithinNoise => Status::NothingFound,
         Verdict::Diverged => Status::Found,
         Verdict::Undetermined => Status::Undetermined,
-    })
+    }
 }
 
-fn compare(flags: &Flags, selection: &Selection) -> Result<Share> {
+fn paths(flags: &Flags) -> Result<[&PathBuf; 2]> {
     let mut positional = flags.dumps.iter();
     let paths = [&flags.target, &flags.golden].map(|flag| flag.as_ref().or_else(|| positional.next()));
     let ([Some(target), Some(golden)], None) = (paths, positional.next()) else {
         return Err(Error::Usage("give two dumps: tensortap compare TARGET GOLDEN".into()));
     };
+    Ok([target, golden])
+}
+
+fn compare(flags: &Flags, selection: &Selection) -> Result<Share> {
+    let [target, golden] = paths(flags)?;
     let mappings =
         Mappings::read(flags.data_mapping.as_deref(), flags.cell_mapping.as_deref(), flags.layer_mapping.as_deref())?;
     let dumps = [&Dump::open(target)?, &Dump::open(golden)?];

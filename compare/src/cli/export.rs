@@ -1,11 +1,9 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use tensortap_format::layout::step_folder;
-
 use super::{Status, write_json};
 use crate::export::{self, Folder, Format};
-use crate::read::{Dump, Unit};
+use crate::read::collector::{Contents, Piece};
 use crate::report::terminal::write_list;
 use crate::{Error, Result};
 
@@ -15,7 +13,7 @@ use crate::{Error, Result};
     after_help = "Examples:\n  tensortap export dump/step0 -o tensors --format npy\n  tensortap export dump -o for_msprobe --format msprobe"
 )]
 pub struct Flags {
-    /// A whole run, a step, a rank or a file of tensors
+    /// A whole run, a step, a rank, a verl collector's root or a file of tensors
     dump: PathBuf,
     /// The folder in which a folder for each step and rank is made
     #[arg(short, long, value_name = "DIR")]
@@ -28,17 +26,17 @@ pub struct Flags {
 }
 
 pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
-    let dump = Dump::open(&flags.dump)?;
-    let place = |unit: &Unit| flags.output.join(step_folder(unit.step)).join(unit.folder.to_string());
-    if let Some(taken) = dump.units.iter().map(place).find(|path| path.symlink_metadata().is_ok()) {
+    let dump = Contents::open(&flags.dump)?;
+    let place = |piece: &Piece| flags.output.join(piece.to_string());
+    if let Some(taken) = dump.pieces.iter().map(place).find(|path| path.symlink_metadata().is_ok()) {
         return Err(Error::Usage(format!("{} exists already. Remove it, or choose another -o", taken.display())));
     }
     let (mut tensors, mut records, mut gaps, mut damaged) = (0, 0, Vec::new(), false);
-    for unit in &dump.units {
-        let trace = unit.read()?;
-        tensors += export::write(&trace, flags.format, &mut Folder::new(place(unit)))?;
+    for piece in &dump.pieces {
+        let trace = piece.read()?;
+        tensors += export::write(&trace, flags.format, &mut Folder::new(place(piece)))?;
         records += trace.records().len();
-        gaps.extend(trace.gaps.iter().map(|gap| format!("{unit}: {gap}")));
+        gaps.extend(trace.gaps.iter().map(|gap| format!("{piece}: {gap}")));
         damaged |= trace.damaged;
     }
     let has_data = tensors > 0 || (flags.format == Format::Msprobe && records > 0);

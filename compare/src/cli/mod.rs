@@ -3,6 +3,7 @@
 mod compare;
 mod dump;
 mod export;
+mod key_data;
 mod msprobe;
 mod serve;
 mod show;
@@ -39,6 +40,8 @@ enum Command {
     Export(export::Flags),
     #[command(hide = true)]
     Serve(serve::Flags),
+    #[command(hide = true, name = "compare_key_data")]
+    KeyData(key_data::Flags),
 }
 
 #[derive(Clone, Copy)]
@@ -71,6 +74,7 @@ pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
         Command::Compare(flags) => compare::run(*flags, &mut out),
         Command::Show(flags) => show::run(flags, &mut out),
         Command::Export(flags) => export::run(flags, &mut out),
+        Command::KeyData(flags) => key_data::run(flags, &mut out),
         Command::Serve(flags) => serve::run(flags, &mut out),
     };
     let status = result.and_then(|status| Ok(out.flush().map(|()| status)?)).unwrap_or_else(|error: Error| {

@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::{Status, write_json};
 use crate::model::Trace;
-use crate::read::Dump;
+use crate::read::collector::Contents;
 use crate::report::listing;
 use crate::{Error, Result};
 
@@ -22,8 +22,8 @@ pub struct Flags {
 }
 
 pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
-    let dump = Dump::open(&flags.dump)?;
-    let units: Vec<_> = dump.units.iter().map(|unit| json!([unit.step, unit.folder.rank])).collect();
+    let dump = Contents::open(&flags.dump)?;
+    let units: Vec<_> = dump.pieces.iter().map(|piece| json!([piece.unit.step, piece.unit.folder.rank])).collect();
     write_json(out, &json!({ "units": units }))?;
     out.flush()?;
     let mut loaded = None;
@@ -36,18 +36,18 @@ pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     Ok(Status::NothingFound)
 }
 
-fn reply(dump: &Dump, loaded: &mut Option<(usize, Trace)>, request: &str, out: &mut dyn Write) -> Result<()> {
+fn reply(dump: &Contents, loaded: &mut Option<(usize, Trace)>, request: &str, out: &mut dyn Write) -> Result<()> {
     let unknown = || Error::Usage(format!("the dump has no such data: {request}"));
     let mut numbers = request.split(' ').map(|number| number.parse::<usize>().map_err(|_| unknown()));
     let index = numbers.next().ok_or_else(unknown)??;
-    let unit = dump.units.get(index).ok_or_else(unknown)?;
+    let piece = dump.pieces.get(index).ok_or_else(unknown)?;
     let trace = match loaded.take().filter(|(known, _)| *known == index) {
         Some((_, trace)) => trace,
-        None => unit.read()?,
+        None => piece.read()?,
     };
     let (_, trace) = loaded.insert((index, trace));
     let Some(value) = numbers.next().transpose()? else {
-        return write_json(out, &listing::unit_json(unit, trace, &trace.records()));
+        return write_json(out, &piece.with_stage(listing::unit_json(&piece.unit, trace, &trace.records())));
     };
     let numbers = &trace.values.get(value).and_then(|value| value.tensor()).ok_or_else(unknown)?.numbers;
     let stored = numbers.stored.as_ref().ok_or_else(unknown)?.open(&numbers.content)?;

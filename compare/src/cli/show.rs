@@ -6,7 +6,7 @@ use foldhash::HashSet;
 use super::{Status, write_json};
 use crate::Result;
 use crate::model::{Record, Trace};
-use crate::read::Dump;
+use crate::read::collector::Contents;
 use crate::report::listing;
 
 const RECORDS_IN_A_GLANCE: usize = 20;
@@ -17,7 +17,7 @@ const RECORDS_IN_A_GLANCE: usize = 20;
     after_help = "Examples:\n  tensortap show dump\n  tensortap show dump/step0 layers.2.mlp\n  tensortap show dump linear --stack"
 )]
 pub struct Flags {
-    /// A whole run, a step or a rank
+    /// A whole run, a step, a rank or a verl collector's root
     dump: PathBuf,
     /// List the records whose name holds this text, in any case; `*` stands for anything
     pattern: Option<String>,
@@ -31,12 +31,12 @@ pub struct Flags {
 }
 
 pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
-    let dump = Dump::open(&flags.dump)?;
+    let dump = Contents::open(&flags.dump)?;
     let pattern = flags.pattern.as_deref().unwrap_or_default().to_lowercase();
     let (mut units, mut shown_stacks) = (Vec::new(), HashSet::default());
     let (mut matched, mut damaged) = (0, false);
-    for unit in &dump.units {
-        let trace = unit.read()?;
+    for piece in &dump.pieces {
+        let (unit, trace) = (&piece.unit, piece.read()?);
         let mut records = trace.records();
         let total = records.len();
         records.retain(|record| is_wanted(&trace, record, &pattern, flags.stack));
@@ -44,9 +44,10 @@ pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
         let is_first = matched == 0;
         matched += records.len();
         if flags.json {
-            units.push(listing::unit_json(unit, &trace, &records));
+            units.push(piece.with_stage(listing::unit_json(unit, &trace, &records)));
             continue;
         }
+        write!(out, "{}", piece.prefix())?;
         listing::write_overview(out, unit, &trace, total)?;
         if flags.stack {
             for record in &records {
@@ -68,7 +69,7 @@ pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
         write_json(out, &serde_json::json!({ "units": units, "notes": dump.notes }))?;
     } else {
         crate::report::terminal::write_list(out, "Notes", &dump.notes)?;
-        match (dump.units.len(), matched, &flags.pattern) {
+        match (dump.pieces.len(), matched, &flags.pattern) {
             (0, ..) => writeln!(out, "{} holds no recorded step", flags.dump.display())?,
             (_, 0, Some(pattern)) => writeln!(out, "no record matches \"{pattern}\"")?,
             _ => {}

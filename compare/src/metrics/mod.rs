@@ -1,5 +1,6 @@
 //! Measuring every pair of an alignment, each distinct pair of tensors once.
 
+pub mod agreement;
 mod difference;
 mod elementwise;
 mod loss_scale;

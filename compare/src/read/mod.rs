@@ -1,11 +1,14 @@
 //! Finding what a dump argument holds, and reading each part of it into a [`Trace`].
 
 mod checkpoint;
+pub mod collector;
 pub mod files;
 mod leftovers;
 mod msprobe;
 mod native;
 mod ranks;
+mod single_save;
+pub mod stage;
 
 use std::fs;
 use std::path::{Path, PathBuf};

@@ -4,6 +4,7 @@ mod cells;
 mod columns;
 mod csv;
 mod errors;
+pub mod key_data;
 pub mod listing;
 mod sheets;
 pub mod terminal;

@@ -26,13 +26,13 @@ pub struct Xlsx {
 }
 
 /// How the cells of a row of one grade look.
-struct Look {
+pub(super) struct Look {
     plain: Format,
     percent: Format,
 }
 
 impl Look {
-    fn of(grade: Grade) -> Self {
+    pub(super) fn of(grade: Grade) -> Self {
         let plain = match grade {
             Grade::Pass => Format::new(),
             Grade::Warning => Format::new().set_background_color(0xFFEB9C),
@@ -99,7 +99,7 @@ impl Xlsx {
     }
 }
 
-fn write(sheet: &mut Worksheet, row: u32, column: u16, cell: &Cell, look: &Look) -> Result<()> {
+pub(super) fn write(sheet: &mut Worksheet, row: u32, column: u16, cell: &Cell, look: &Look) -> Result<()> {
     let text = match cell {
         Cell::Text(text) => &text[..text.floor_char_boundary(MAX_CHARACTERS)],
         Cell::Word(word) => word,

@@ -20,4 +20,5 @@ mod weights;
 
 pub use answer::{Answer, Culprit, Part, Verdict};
 pub use judge::{History, judge};
-pub use judgement::{Judgement, Standing};
+pub use judgement::{Cause, Judgement, Standing};
+pub use noise::{measured_tolerance, tolerance};

@@ -32,6 +32,8 @@ class Culprit:
     defined_at: str | None
     relative_error: float
     allowed_error: float
+    # Only in a verl collector's dump.
+    stage: str | None = None
 
     def __getitem__(self, key: str) -> Any:
         return vars(self)[key]
@@ -50,6 +52,9 @@ class Comparison:
     sensitivity: dict[str, float | None] | None
     ranking: list[dict[str, Any]]
     reports: list[str]
+    # Only for a verl collector's dump: each stage's verdict, and the first key data with other bits.
+    stages: dict[str, str] | None = None
+    first_difference: dict[str, Any] | None = None
 
     def __getitem__(self, key: str) -> Any:
         return vars(self)[key]

@@ -16,6 +16,7 @@ from typing import Any, Callable
 # Our module that serves each of msprobe's.
 _MSPROBE = {
     "msprobe": "tensortap",
+    "msprobe.core": "tensortap.core",
     "msprobe.pytorch": "tensortap.pytorch",
     "msprobe.pytorch.debugger": "tensortap.pytorch",
     "msprobe.pytorch.debugger.precision_debugger": "tensortap.pytorch",

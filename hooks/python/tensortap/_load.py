@@ -86,6 +86,8 @@ class Record:
     raised: bool
     stack: list[str] = field(repr=False)
     values: list[Value] = field(repr=False)
+    # In a verl collector's dump, the stage; "data" for key data.
+    stage: str | None = None
 
     def __getitem__(self, name: str) -> Value:
         """After several backward passes a name stands more than once in `values`, and this is the last."""
@@ -143,7 +145,8 @@ class Dump:
             unit = self._server.ask(str(index))
             for record in unit["records"]:
                 record["values"] = [self._value(index, value) for value in record["values"]]
-            records = [Record(step=unit["step"], rank=unit["rank"], **record) for record in unit["records"]]
+            place = {key: unit.get(key) for key in ("step", "rank", "stage")}
+            records = [Record(**place, **record) for record in unit["records"]]
             self._read[index] = (records, unit["gaps"], unit["unseen"])
         return self._read[index]
 
@@ -185,5 +188,5 @@ def _end(process: subprocess.Popen[bytes]) -> None:
 
 
 def load(path: AnyPath) -> Dump:
-    """Opens a whole run, a step or a rank."""
+    """Opens a whole run, a step, a rank or the root of a verl collector."""
     return Dump(path)

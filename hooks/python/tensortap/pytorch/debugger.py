@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,6 +18,7 @@ from tensortap.pytorch.functions import wrapper
 from tensortap.pytorch.names import Models
 from tensortap.pytorch.patch import patched
 from tensortap.pytorch.recorder import Recorder
+from tensortap.pytorch.service import Service
 
 if TYPE_CHECKING:
     from tensortap._command import AnyPath
@@ -38,6 +40,7 @@ class PrecisionDebugger:
     _recorder: Recorder
     _identity: object
     _patches: contextlib.ExitStack
+    service: Service
 
     def __new__(
         cls,
@@ -59,6 +62,7 @@ class PrecisionDebugger:
             previous._recorder.finish()
         self = PrecisionDebugger._instance = super().__new__(cls)
         self._recorder, self._identity, self._patches = Recorder(session), identity, contextlib.ExitStack()
+        self.service = Service(self, dump_path, functools.partial(cls, config_path, task, level=level, step=step))
         if session.settings()["enable_dataloader"]:
             self._patches.enter_context(_steps_at_batches(self._recorder))
         return self

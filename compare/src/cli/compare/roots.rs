@@ -1,0 +1,80 @@
+//! `compare` on two roots of the verl collector.
+
+use std::io::{self, Write};
+
+use super::Flags;
+use crate::align::Mappings;
+use crate::cli::write_json;
+use crate::collector::{RootAnswer, RootComparison};
+use crate::pipeline::Comparison;
+use crate::read::Dump;
+use crate::read::collector::Root;
+use crate::read::stage::Stage;
+use crate::report::{Format, Sheets, key_data, terminal};
+use crate::share::Selection;
+use crate::verdict::Verdict;
+use crate::{Error, Result};
+
+/// `None` unless the two dumps are roots.
+pub fn open(flags: &Flags) -> Result<Option<[Root; 2]>> {
+    let Ok([target, golden]) = super::paths(flags) else { return Ok(None) };
+    match (Root::open(target)?, Root::open(golden)?) {
+        (Some(target), Some(golden)) => Ok(Some([target, golden])),
+        (None, None) => Ok(None),
+        (Some(_), None) => Err(not_a_root(golden)),
+        (None, Some(_)) => Err(not_a_root(target)),
+    }
+}
+
+fn not_a_root(path: &std::path::Path) -> Error {
+    let problem =
+        "the other dump is a collector's root, and this is not. Give two roots, or one stage's folder of each";
+    path.metadata().map_or_else(Error::at(path), |_| Error::malformed(path, problem))
+}
+
+pub fn run(flags: &Flags, [target, golden]: &[Root; 2], selection: &Selection, out: &mut dyn Write) -> Result<Verdict> {
+    if flags.save_share.is_some() {
+        return Err(Error::Usage("--save-share does not take a collector's root. Give one stage's folder".into()));
+    }
+    let noise = flags.noise.as_deref().map(|path| Root::open(path)?.ok_or_else(|| not_a_root(path))).transpose()?;
+    let mappings =
+        Mappings::read(flags.data_mapping.as_deref(), flags.cell_mapping.as_deref(), flags.layer_mapping.as_deref())?;
+    let format = if flags.xlsx { Format::Xlsx { rows_per_sheet: flags.sheet_rows } } else { Format::Csv };
+    let compare_layers = &|dumps: [&Dump; 2], noise: Option<&Dump>, selection: &Selection, stage: Option<Stage>| {
+        let folder = flags.output.join(stage.map_or("", Stage::name));
+        let format = stage.filter(|_| !flags.no_rows).map(|_| format);
+        let sheets = &Sheets::new(&folder, format, flags.logs_tensors && stage.is_some())?;
+        let comparison =
+            Comparison { dumps, noise, mappings: &mappings, selection, replays_earlier_steps: false, sheets };
+        Ok(comparison.run()?.answer())
+    };
+    let mut found =
+        RootComparison { roots: [target, golden], noise: noise.as_ref(), selection, compare_layers }.run()?;
+    if !flags.no_rows {
+        found.answer.reports.extend(key_data::write(&flags.output.join("data"), &found.key_data.rows)?);
+    }
+    let verdict = found.answer.verdict;
+    if flags.json { write_json(out, &to_json(&found)?) } else { write_text(out, found) }?;
+    Ok(verdict)
+}
+
+fn to_json(found: &RootAnswer) -> Result<serde_json::Value> {
+    let mut json = serde_json::to_value(&found.answer).map_err(io::Error::from)?;
+    if let Some(culprit) = json["culprit"].as_object_mut() {
+        culprit.insert("stage".into(), serde_json::json!(found.stage));
+    }
+    json["stages"] = serde_json::json!(found.verdicts);
+    json["first_difference"] = serde_json::json!(found.key_data.first_difference());
+    Ok(json)
+}
+
+fn write_text(out: &mut dyn Write, mut found: RootAnswer) -> Result<()> {
+    if let Some(culprit) = &mut found.answer.culprit {
+        let place = if found.is_in_key_data { &culprit.name } else { &culprit.module };
+        let parts = found.stage.map(Stage::name).into_iter().chain([&**place]).filter(|part| !part.is_empty());
+        culprit.module = parts.collect::<Vec<_>>().join(", ");
+    }
+    terminal::write_answer(out, &found.answer)?;
+    let first = found.key_data.first_difference().map(|first| first.description);
+    Ok(terminal::write_list(out, "The first key data with other bits", first.as_slice())?)
+}

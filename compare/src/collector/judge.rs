@@ -1,0 +1,88 @@
+//! Whether a difference in key data is more than rounding. Nothing says what precision a stage computed in,
+//! so that is bfloat16, verl's default, unless the runs have shown that they compute the same bits.
+
+use tensortap_format::entry::{Phase, Step};
+
+use super::rows::Row;
+use crate::read::stage::Stage;
+use crate::report::percent;
+use crate::verdict::{Cause, Culprit, measured_tolerance, tolerance};
+
+/// Round-offs that may have built up on the way to a saved value.
+const ROUNDINGS: f64 = 8.0;
+const BFLOAT16_ROUNDOFF: f64 = 1.0 / 256.0;
+/// A policy loss is a mean of terms of about 1 that cancel, so its own size says little of its noise.
+const LEAST_LOSS: f64 = 0.1;
+
+pub struct Judge<'a> {
+    /// The step and stage of the first difference, if the runs computed the same bits until there.
+    pub exact_until: Option<(Step, Option<Stage>)>,
+    /// A run that is known to be good, against the golden run.
+    pub noise: Option<&'a [Row]>,
+}
+
+pub fn bfloat16_allowance() -> f64 {
+    tolerance(ROUNDINGS * BFLOAT16_ROUNDOFF)
+}
+
+impl Judge<'_> {
+    pub fn culprit(&self, row: &Row) -> Option<Culprit> {
+        let (agreement, difference) = (row.agreement.as_ref()?, row.difference()?);
+        let is_exact = self.exact_until == Some((row.step, row.stage));
+        let is_loss = row.stage.is_some() && row.key.tag.ends_with("loss") && !is_exact;
+        let error_of = |row: &Row| {
+            let distance = row.agreement.as_ref().map_or(0.0, |agreement| agreement.error_squares.sqrt());
+            distance / row.norm.max(if is_loss { LEAST_LOSS } else { f64::MIN_POSITIVE })
+        };
+        let is_like = |other: &&Row| other.key.tag == row.key.tag && other.step <= row.step;
+        let known = self.noise.and_then(|rows| rows.iter().filter(is_like).map(error_of).reduce(f64::max));
+        // Losses arrive as float64, and were computed in float32 at best.
+        let stored =
+            tolerance(ROUNDINGS * row.roundoff.max(if row.stage.is_some() { f32::EPSILON.into() } else { 0.0 }));
+        let (allowed, basis) = match known {
+            Some(known) => (measured_tolerance(known).max(stored), "the noise run allows"),
+            None if row.stage.is_none() => (stored, "rounding in its dtype explains"),
+            None if is_exact => (
+                stored,
+                "the runs computed the same bits until here, so unless a kernel is not deterministic (then give \
+                 --noise), rounding explains",
+            ),
+            None => (bfloat16_allowance().max(stored), "rounding in bfloat16 explains"),
+        };
+        let error = error_of(row);
+        let of_data = if &*row.key.tag == "prompts" { Cause::Input } else { Cause::Computation };
+        let (cause, why) = match () {
+            () if !agreement.has_fractions && &*row.key.tag == "responses" => (
+                Cause::Randomness,
+                "The runs sampled other tokens, and train on other data. Replay one's rollouts with \
+                 enable_mock_inference"
+                    .into(),
+            ),
+            () if agreement.unpaired > 0 => (of_data, "Their shapes differ".into()),
+            () if !error.is_finite() && !agreement.max_absolute.is_finite() => {
+                (Cause::NonFinite, "Only one side is finite somewhere".into())
+            }
+            () if !agreement.has_fractions => (of_data, "Whole numbers differ".into()),
+            () if error > allowed => {
+                (of_data, format!("The error is {}, and {basis} {}", percent(error), percent(allowed)))
+            }
+            () => return None,
+        };
+        Some(Culprit {
+            step: row.step,
+            rank: row.folder.rank,
+            module: String::new(),
+            phase: if row.key.tag.ends_with("grad_norm") { Phase::Backward } else { Phase::Forward },
+            name: row.key.tag.to_string(),
+            source: String::new(),
+            reason: format!("Key data differs at {}. {why}.", difference.description),
+            cause,
+            value: row.key.tag.to_string(),
+            operator: None,
+            code: String::new(),
+            defined_at: None,
+            relative_error: if error.is_finite() { error } else { f64::MAX },
+            allowed_error: if agreement.has_fractions { allowed } else { 0.0 },
+        })
+    }
+}
