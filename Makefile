@@ -5,10 +5,12 @@ VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
 # The torch releases that Ascend images ship. `make test-torch` runs the capture tests on each.
 OLDER_TORCH := 2.5.1 2.7.1
+# The releases that `make test-verl` runs.
+VERL := 0.7.1 0.9.1
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint test-rust test-python test-torch header bench install
+.PHONY: demo test lint test-rust test-python test-torch test-verl header bench install
 
 demo: $(VENV)/.demo install
 	$(BIN)/python examples/find_the_fault.py
@@ -35,6 +37,13 @@ test-torch-%: $(VENV)/.pip
 	$(BIN)/uv pip install --quiet --python $(VENV)-$* torch==$* "transformers<4.54" numpy safetensors pytest pytest-xdist
 	$(VENV)-$*/bin/pip install --quiet .
 	PATH=$(abspath $(VENV)-$*)/bin:$$PATH pytest -n 2 --dist loadfile tests/pytorch
+
+test-verl: $(VENV)/.test $(VERL:%=$(VENV)/verl/%/.done) $(VENV)/verl/common/.done install
+	VERL_RELEASES="$(VERL)" VERL_PACKAGES=$(VENV)/verl $(BIN)/pytest tests/verl
+
+$(VENV)/verl/%/.done: tests/verl/requirements.txt $(VENV)/.pip
+	$(BIN)/uv pip install --quiet --python $(VENV) --no-deps --target $(@D) $(if $(filter common,$*),-r $<,verl==$*)
+	touch $@
 
 header:
 	UPDATE_HEADER=1 cargo test --package tensortap-ffi --test header

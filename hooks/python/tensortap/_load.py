@@ -145,7 +145,7 @@ class Dump:
             unit = self._server.ask(str(index))
             for record in unit["records"]:
                 record["values"] = [self._value(index, value) for value in record["values"]]
-            place = {key: unit.get(key) for key in ("step", "rank", "stage")}
+            place: dict[str, Any] = {key: unit.get(key) for key in ("step", "rank", "stage")}
             records = [Record(**place, **record) for record in unit["records"]]
             self._read[index] = (records, unit["gaps"], unit["unseen"])
         return self._read[index]

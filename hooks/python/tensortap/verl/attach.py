@@ -109,7 +109,7 @@ def _begin(stack: contextlib.ExitStack, trainer: Any, arguments: list[Any], path
     if not settings.msprobe:
         logger.warning("The collector is off: `msprobe` is not True in %s", path)
         return
-    collector = stack.enter_context(contextlib.closing(Collector(settings, trainer)))
+    collector = stack.enter_context(Collector(settings, trainer))
     # 0.9's `fit` is given the rollout manager, and the earlier ones have it already.
     manager = getattr(trainer, "async_rollout_manager", None) or arguments[0]
     adapter = QueuedTrainer if hasattr(trainer, "replay_buffer") else PaddedTrainer

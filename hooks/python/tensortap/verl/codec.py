@@ -35,7 +35,7 @@ def decode(path: Path) -> Any:
 def check(path: Path) -> None:
     """Reads the header alone, which tells a file that was copied in part."""
     try:
-        safetensors.safe_open(path, "pt").get_slice(_STRUCTURE)
+        safetensors.safe_open(path, "pt")
     except safetensors.SafetensorError as error:
         raise ValueError(f"{path} is cut short, or is no saved rollout: {error}") from None
 

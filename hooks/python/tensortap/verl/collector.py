@@ -102,8 +102,11 @@ class Collector:
             cause = getattr(error, "cause", error)
             self._root.add_gap(f"could not record {what}: {type(cause).__name__}: {cause}")
 
-    def close(self) -> None:
-        if self._is_writing and not self._was_selected:
+    def __enter__(self) -> Collector:
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
+        if self._is_writing and not self._was_selected and error is None:
             steps = f"step_start is {self._settings.step_start} and step_end is {self._settings.step_end}"
             alarm(f"no step was recorded: {steps}, and the run's last step, counted from 0, was {self._step}")
         self._finish()

@@ -88,7 +88,9 @@ class Stage:
             snapshot = pickle.dumps(memory._snapshot())
         finally:
             memory._record_memory_history(enabled=None)
-        write_private(Path(order.root, "memory_snapshot", order.stage, f"step{order.step}", f"rank{rank}.pickle"), snapshot)
+        write_private(
+            Path(order.root, "memory_snapshot", order.stage, f"step{order.step}", f"rank{rank}.pickle"), snapshot
+        )
 
 
 _stages: dict[str, Stage] = {}

@@ -53,7 +53,7 @@ class QueuedTrainer(Adapter):
             return sample(partition_id=partition_id, **kwargs)
         if self.collector.is_replaying:
             batch = self._replay()
-            result = (batch, {}) if self._is_v1 else batch
+            result: Any = (batch, {}) if self._is_v1 else batch
         else:
             result = sample(partition_id=partition_id, **kwargs)
             self.collector.stop(GENERATE)

@@ -22,7 +22,11 @@ def rollout_file(root: Path, step: int, index: int) -> Path:
 
 class Replay:
     def __init__(self, settings: Settings, total_steps: int) -> None:
-        self._root, self._seed, self._total_steps = Path(settings.mock_data_path), settings.mock_random_seed, total_steps
+        self._root, self._seed, self._total_steps = (
+            Path(settings.mock_data_path),
+            settings.mock_random_seed,
+            total_steps,
+        )
         self._is_checked = False
         banner(f"Mock inference enabled - loading from {self._root}, You can disable in precision_collector.yaml")
         if not rollout_file(self._root, 0, 0).parent.is_dir():
@@ -32,6 +36,8 @@ class Replay:
             )
         if self._seed is None:
             banner("Dump real step loading mode")
+            if not self._has(total_steps - 1):
+                self._require(range(total_steps))
             return
         steps = self._steps_to_draw_from(settings)
         is_loop = self._seed == _LOOP_SEED

@@ -92,7 +92,9 @@ def _checked_keys(document: Any) -> dict[str, Any]:
     for key, value in keys.items():
         if key not in defaults:
             close = difflib.get_close_matches(str(key), defaults, 1)
-            raise ValueError(f"`{key}` is not a key of the collector" + "".join(f"; did you mean `{k}`?" for k in close))
+            raise ValueError(
+                f"`{key}` is not a key of the collector" + "".join(f"; did you mean `{k}`?" for k in close)
+            )
         kind = int if defaults[key] is None else type(defaults[key])
         if type(value) is not kind:
             raise ValueError(f"`{key}` must be {_KINDS[kind]}, not {value!r}")
