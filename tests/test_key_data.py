@@ -172,6 +172,13 @@ def test_key_data_is_judged_in_the_order_in_which_it_was_computed(steps, expecte
     assert expected == (answer.culprit and (answer.culprit.step, answer.culprit.stage))
 
 
+def test_equal_bits_leave_no_room_in_bfloat16_either():
+    for root, factor in [("a", 1.02), ("b", 1)]:
+        steps = [rollout(), rollout(ref_log_prob=factor)]
+        save(root, *({**values, "ref_log_prob": values["ref_log_prob"].bfloat16()} for values in steps))
+    assert tensortap.compare("a", "b").culprit.stage == "reference_compute_log_prob"
+
+
 def test_a_noise_run_sets_the_limit_for_key_data():
     for root, factor in [("golden", 1), ("noise", 1.001), ("near", 0.9985), ("far", 1.02)]:
         save(root, rollout(old_log_prob=factor))

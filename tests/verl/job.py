@@ -78,7 +78,15 @@ def run(folder, inputs, packages, overrides):
         environment.pop(name, None)
     paths = [f"data.{part}_files={inputs}/prompts.json" for part in ("train", "val")]
     paths += [f"{owner}.model.path={inputs}/model" for owner in ("actor_rollout_ref", "critic")]
-    command = [sys.executable, "-m", "verl.trainer.main_ppo", *OVERRIDES, *paths, f"+plan={folder}/plan.json", *overrides]
+    command = [
+        sys.executable,
+        "-m",
+        "verl.trainer.main_ppo",
+        *OVERRIDES,
+        *paths,
+        f"+plan={folder}/plan.json",
+        *overrides,
+    ]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, HERE / "cluster.py"], cwd=home, env=environment, **pipes) as cluster:
         address = cluster.stdout.readline().strip()

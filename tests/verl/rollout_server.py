@@ -1,6 +1,6 @@
 """Stands in for vLLM: a server, whose child process samples from a real model and never imports verl.
 
-The child keeps the first weights. Its random numbers run on, so no two rollouts are alike.
+The child keeps the first weights. It never answers a prompt twice alike, and the order of prompts changes nothing.
 """
 
 import importlib
@@ -31,10 +31,11 @@ def run_engine(model_path, requests):
         Path(folder, "vllm/v1/worker/gpu_model_runner.py").write_text(RUNNER)
         sys.path.insert(0, folder)
         runner = importlib.import_module("vllm.v1.worker.gpu_model_runner").GPUModelRunner(model)
-    generator = torch.Generator().manual_seed(0)
+    generators = {}
     requests.send("ready")
     while True:
         prompt, tokens, log_probs = requests.recv(), [], []
+        generator = generators.setdefault(tuple(prompt), torch.Generator().manual_seed(sum(prompt)))
         runner.execute_model(SimpleNamespace(total_num_scheduled_tokens=0))
         with torch.inference_mode():
             for _ in range(torch.randint(3, 7, (), generator=generator)):

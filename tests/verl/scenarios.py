@@ -28,6 +28,7 @@ def run(trainer, fit, arguments, overrides, fault=None):
     (worker,) = trainer.actor_rollout_wg.workers
     (replica,) = (getattr(trainer, "llm_server_manager", None) or trainer.async_rollout_manager).rollout_replicas
     ray.get(worker.__ray_call__.remote(begin_again, fault))
+    replica.world_size = 2 if fault == "an unknown engine process" else 1
     trainer.global_steps, trainer.train_dataloader_it = 0, None
     if hasattr(trainer, "replay_buffer"):
         trainer.replay_buffer.poll_interval = 0.05

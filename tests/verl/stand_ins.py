@@ -64,8 +64,12 @@ def _(module):
 @on_import("verl.utils.attention_utils")
 def _(module):
     """verl has plain torch versions of flash-attn's padding functions, and takes them on an NPU."""
-    own = lambda: importlib.import_module("verl.utils.npu_flash_attn_utils")  # noqa: E731
-    module._get_attention_functions = lambda: (own().index_first_axis, own().pad_input, None, own().unpad_input)
+
+    def functions():
+        own = importlib.import_module("verl.utils.npu_flash_attn_utils")
+        return own.index_first_axis, own.pad_input, own.rearrange, own.unpad_input
+
+    module._get_attention_functions = functions
 
 
 @on_import("verl.workers.rollout.replica")

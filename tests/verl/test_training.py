@@ -52,6 +52,7 @@ SCENARIOS = {
     "activation": [{**LAYERS, **REPLAY}, {}, "reference activation"],
     "rates": [{**LAYERS, **REPLAY}, {}, "learning rates"],
     "short": [{**KEY_DATA, "step_end": 1}],
+    "unreached": [{"msprobe": True, "actor_infer_dump": True}, {}, "an unknown engine process"],
     "missing": [{**KEY_DATA, **REPLAY, "mock_data_path": "short"}],
 }
 
@@ -178,6 +179,14 @@ def test_a_missing_step_is_refused_before_any_update(outcomes):
     outcome = outcomes["missing"]
     assert "has no rollout of step 2" in outcome["error"]
     assert outcome["weights"]["actor"] == outcome["weights"]["ref"]
+
+
+def test_training_goes_on_without_a_process_that_is_not_reached(outcomes):
+    problem = "only 1 of the rollout engine's 2 processes"
+    assert len(said(outcomes["unreached"], problem)) == 1
+    assert outcomes["unreached"]["generated"] == job.STEPS * SAMPLES
+    answer = tensortap.compare("unreached", "unreached")
+    assert answer.verdict == "undetermined" and problem in answer.missing[0]
 
 
 def test_the_run_that_is_replayed_stays_where_it_is(outcomes):

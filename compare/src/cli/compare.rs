@@ -12,7 +12,7 @@ use crate::pipeline::Comparison;
 use crate::read::Dump;
 use crate::report::{Format, MAX_SHEET_ROWS, Sheets, terminal};
 use crate::share::{Selection, Share};
-use crate::verdict::Verdict;
+use crate::verdict::{Answer, Verdict};
 use crate::{Error, Result};
 
 /// Name the place where two runs really part
@@ -84,7 +84,7 @@ pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     flags.inert.answer()?;
     let selection = Selection { steps: numbers("--step", &flags.step)?, ranks: numbers("--rank", &flags.rank)? };
     if let Some(roots) = roots::open(&flags)? {
-        return roots::run(&flags, &roots, &selection, out).map(status_of);
+        return roots::run(&flags, &roots, &selection, out);
     }
     let share =
         if flags.merge.is_empty() { compare(&flags, &selection)? } else { Share::merge(&flags.merge, &selection)? };
@@ -103,11 +103,11 @@ pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     } else {
         terminal::write_answer(out, &answer)?;
     }
-    Ok(status_of(answer.verdict))
+    Ok(status_of(&answer))
 }
 
-fn status_of(verdict: Verdict) -> Status {
-    match verdict {
+fn status_of(answer: &Answer) -> Status {
+    match answer.verdict {
         Verdict::Identical | Verdict::WithinNoise => Status::NothingFound,
         Verdict::Diverged => Status::Found,
         Verdict::Undetermined => Status::Undetermined,

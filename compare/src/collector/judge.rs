@@ -29,25 +29,20 @@ impl Judge<'_> {
     pub fn culprit(&self, row: &Row) -> Option<Culprit> {
         let (agreement, difference) = (row.agreement.as_ref()?, row.difference()?);
         let is_exact = self.exact_until == Some((row.step, row.stage));
-        let is_loss = row.stage.is_some() && row.key.tag.ends_with("loss") && !is_exact;
+        let is_loss = row.stage.is_some() && row.key.tag.ends_with("loss");
         let error_of = |row: &Row| {
             let distance = row.agreement.as_ref().map_or(0.0, |agreement| agreement.error_squares.sqrt());
             distance / row.norm.max(if is_loss { LEAST_LOSS } else { f64::MIN_POSITIVE })
         };
         let is_like = |other: &&Row| other.key.tag == row.key.tag && other.step <= row.step;
         let known = self.noise.and_then(|rows| rows.iter().filter(is_like).map(error_of).reduce(f64::max));
-        // Losses arrive as float64, and were computed in float32 at best.
-        let stored =
-            tolerance(ROUNDINGS * row.roundoff.max(if row.stage.is_some() { f32::EPSILON.into() } else { 0.0 }));
+        // A stage's dtypes say little: log-probabilities are widened, and losses arrive as float64.
+        let least = tolerance(ROUNDINGS * if row.stage.is_some() { f32::EPSILON.into() } else { row.roundoff });
         let (allowed, basis) = match known {
-            Some(known) => (measured_tolerance(known).max(stored), "the noise run allows"),
-            None if row.stage.is_none() => (stored, "rounding in its dtype explains"),
-            None if is_exact => (
-                stored,
-                "the runs computed the same bits until here, so unless a kernel is not deterministic (then give \
-                 --noise), rounding explains",
-            ),
-            None => (bfloat16_allowance().max(stored), "rounding in bfloat16 explains"),
+            Some(known) => (measured_tolerance(known).max(least), "the noise run allows"),
+            None if row.stage.is_none() => (least, "rounding in its dtype explains"),
+            None if is_exact => (least, "as the runs had the same bits until here, rounding explains"),
+            None => (bfloat16_allowance(), "rounding in bfloat16 explains"),
         };
         let error = error_of(row);
         let of_data = if &*row.key.tag == "prompts" { Cause::Input } else { Cause::Computation };
@@ -59,12 +54,12 @@ impl Judge<'_> {
                     .into(),
             ),
             () if agreement.unpaired > 0 => (of_data, "Their shapes differ".into()),
-            () if !error.is_finite() && !agreement.max_absolute.is_finite() => {
-                (Cause::NonFinite, "Only one side is finite somewhere".into())
-            }
+            () if !agreement.max_absolute.is_finite() => (Cause::NonFinite, "Only one side is finite somewhere".into()),
             () if !agreement.has_fractions => (of_data, "Whole numbers differ".into()),
             () if error > allowed => {
-                (of_data, format!("The error is {}, and {basis} {}", percent(error), percent(allowed)))
+                let advice =
+                    if is_exact && known.is_none() { ". If a kernel is not deterministic, give --noise" } else { "" };
+                (of_data, format!("The error is {}, and {basis} {}{advice}", percent(error), percent(allowed)))
             }
             () => return None,
         };

@@ -33,12 +33,23 @@ pub struct RootComparison<'a> {
 pub struct RootAnswer {
     pub answer: Answer,
     /// Of the culprit.
-    pub stage: Option<Stage>,
-    /// Whether the culprit is in the key data, and not in a layer dump.
-    pub is_in_key_data: bool,
+    pub place: Place,
     /// Of each layer dump.
     pub verdicts: BTreeMap<Stage, Verdict>,
     pub key_data: Rows,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Place {
+    pub stage: Option<Stage>,
+    pub is_key_data: bool,
+}
+
+impl Place {
+    /// Within a stage, the layers come before the key data that they make. Tags of no stage come last.
+    fn order(self) -> impl Ord {
+        (self.stage.is_none(), self.stage, self.is_key_data)
+    }
 }
 
 impl RootComparison<'_> {
@@ -51,43 +62,40 @@ impl RootComparison<'_> {
             let mut answer = (self.compare_layers)(dumps, noise, self.selection, Some(stage))?;
             verdicts.insert(stage, answer.verdict);
             let ranking = std::mem::take(&mut answer.ranking);
-            suspects.extend(answer.culprit.take().map(|culprit| (culprit, Some(stage), false, ranking)));
+            suspects.extend(
+                answer
+                    .culprit
+                    .take()
+                    .map(|culprit| (culprit, Place { stage: Some(stage), is_key_data: false }, ranking)),
+            );
             add_stage(&mut whole, stage, answer);
         }
         let key_data = Rows::of(self.roots.map(|root| &root.key_data), self.selection)?;
         add_key_data(&mut whole, &key_data);
-        suspects.extend(self.culprit_in(&key_data.rows)?.map(|(culprit, stage)| (culprit, stage, true, Vec::new())));
+        suspects.extend(self.culprit_in(&key_data.rows)?.map(|(culprit, place)| (culprit, place, Vec::new())));
         if whole.coverage.tensors_compared == 0 && whole.missing.is_empty() {
             whole.missing.push("no tensor was compared: the roots hold no step that was selected".into());
         }
 
-        // Within a stage, the layers come before the key data that they make.
-        let first = suspects
-            .into_iter()
-            .min_by_key(|(culprit, stage, is_key, _)| (culprit.step, stage.is_none(), *stage, *is_key));
-        let (mut stage, mut is_in_key_data) = (None, false);
-        let key_data_differs = key_data.rows.iter().any(Row::differs);
-        whole.verdict = match first {
-            Some(found) => {
-                (whole.culprit, stage, is_in_key_data, whole.ranking) = (Some(found.0), found.1, found.2, found.3);
-                Verdict::Diverged
-            }
-            None if !whole.missing.is_empty() => Verdict::Undetermined,
-            None if key_data_differs || verdicts.values().any(|verdict| *verdict != Verdict::Identical) => {
-                Verdict::WithinNoise
-            }
-            None => Verdict::Identical,
-        };
-        if whole.culprit.is_none()
-            && self.noise.is_none()
-            && key_data.rows.iter().any(|row| row.differs() && row.stage.is_some())
+        let mut place = Place::default();
+        if let Some((culprit, found_in, ranking)) =
+            suspects.into_iter().min_by_key(|(culprit, place, _)| (culprit.step, place.order()))
         {
-            let allowed = percent(bfloat16_allowance());
-            whole
-                .notes
-                .push(format!("key data may differ by {allowed}, as bfloat16 does; --noise measures the real limit"));
+            (whole.culprit, place, whole.ranking) = (Some(culprit), found_in, ranking);
         }
-        Ok(RootAnswer { answer: whole, stage, is_in_key_data, verdicts, key_data })
+        let differing = key_data.rows.iter().find(|row| row.differs());
+        let differs = differing.is_some() || verdicts.values().any(|verdict| *verdict != Verdict::Identical);
+        whole.verdict = match () {
+            () if whole.culprit.is_some() => Verdict::Diverged,
+            () if !whole.missing.is_empty() => Verdict::Undetermined,
+            () if differs => Verdict::WithinNoise,
+            () => Verdict::Identical,
+        };
+        if whole.culprit.is_none() && self.noise.is_none() && differing.is_some_and(|row| row.stage.is_some()) {
+            let allowed = percent(bfloat16_allowance());
+            whole.notes.push(format!("key data may differ by {allowed}, as in bfloat16; --noise measures it"));
+        }
+        Ok(RootAnswer { answer: whole, place, verdicts, key_data })
     }
 
     fn paired_stages(&self) -> impl Iterator<Item = (Stage, [&Dump; 2])> {
@@ -109,7 +117,7 @@ impl RootComparison<'_> {
         }
     }
 
-    fn culprit_in(&self, rows: &[Row]) -> Result<Option<(Culprit, Option<Stage>)>> {
+    fn culprit_in(&self, rows: &[Row]) -> Result<Option<(Culprit, Place)>> {
         let Some(first) = rows.iter().position(Row::differs) else { return Ok(None) };
         let noise = self.noise.map(|noise| Rows::of([&noise.key_data, &self.roots[GOLDEN].key_data], self.selection));
         let noise = noise.transpose()?;
@@ -119,7 +127,9 @@ impl RootComparison<'_> {
             exact_until: is_exact.then_some((step, stage)),
             noise: noise.as_ref().map(|noise| &noise.rows[..]),
         };
-        Ok(rows[first..].iter().find_map(|row| Some((judge.culprit(row)?, row.stage))))
+        Ok(rows[first..]
+            .iter()
+            .find_map(|row| Some((judge.culprit(row)?, Place { stage: row.stage, is_key_data: true }))))
     }
 
     /// Whether a model has run up to the end of this stage, and gave the same bits in both runs wherever it was seen.

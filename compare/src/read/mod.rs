@@ -70,11 +70,11 @@ impl Format {
 impl Unit {
     pub fn read(&self) -> Result<Trace> {
         let mut trace = match Format::of(&self.path) {
-            Some(Format::Native) | None => return native::read(&self.path),
+            Some(Format::Native) | None => native::read(&self.path)?,
             Some(Format::Msprobe(file)) => msprobe::read(&file)?,
             Some(Format::Checkpoint) => checkpoint::read(&self.path)?,
         };
-        // Only their folders' names tell these.
+        // Only the folders' names tell these for other tools, and for the steps of verl's profiler.
         (trace.header.step, trace.header.rank) = (self.step, self.folder.rank);
         Ok(trace)
     }

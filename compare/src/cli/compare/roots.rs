@@ -1,10 +1,11 @@
 //! `compare` on two roots of the verl collector.
 
 use std::io::{self, Write};
+use std::path::Path;
 
 use super::Flags;
 use crate::align::Mappings;
-use crate::cli::write_json;
+use crate::cli::{Status, write_json};
 use crate::collector::{RootAnswer, RootComparison};
 use crate::pipeline::Comparison;
 use crate::read::Dump;
@@ -12,7 +13,6 @@ use crate::read::collector::Root;
 use crate::read::stage::Stage;
 use crate::report::{Format, Sheets, key_data, terminal};
 use crate::share::Selection;
-use crate::verdict::Verdict;
 use crate::{Error, Result};
 
 /// `None` unless the two dumps are roots.
@@ -26,13 +26,13 @@ pub fn open(flags: &Flags) -> Result<Option<[Root; 2]>> {
     }
 }
 
-fn not_a_root(path: &std::path::Path) -> Error {
+fn not_a_root(path: &Path) -> Error {
     let problem =
         "the other dump is a collector's root, and this is not. Give two roots, or one stage's folder of each";
     path.metadata().map_or_else(Error::at(path), |_| Error::malformed(path, problem))
 }
 
-pub fn run(flags: &Flags, [target, golden]: &[Root; 2], selection: &Selection, out: &mut dyn Write) -> Result<Verdict> {
+pub fn run(flags: &Flags, [target, golden]: &[Root; 2], selection: &Selection, out: &mut dyn Write) -> Result<Status> {
     if flags.save_share.is_some() {
         return Err(Error::Usage("--save-share does not take a collector's root. Give one stage's folder".into()));
     }
@@ -53,15 +53,15 @@ pub fn run(flags: &Flags, [target, golden]: &[Root; 2], selection: &Selection, o
     if !flags.no_rows {
         found.answer.reports.extend(key_data::write(&flags.output.join("data"), &found.key_data.rows)?);
     }
-    let verdict = found.answer.verdict;
+    let status = super::status_of(&found.answer);
     if flags.json { write_json(out, &to_json(&found)?) } else { write_text(out, found) }?;
-    Ok(verdict)
+    Ok(status)
 }
 
 fn to_json(found: &RootAnswer) -> Result<serde_json::Value> {
     let mut json = serde_json::to_value(&found.answer).map_err(io::Error::from)?;
     if let Some(culprit) = json["culprit"].as_object_mut() {
-        culprit.insert("stage".into(), serde_json::json!(found.stage));
+        culprit.insert("stage".into(), serde_json::json!(found.place.stage));
     }
     json["stages"] = serde_json::json!(found.verdicts);
     json["first_difference"] = serde_json::json!(found.key_data.first_difference());
@@ -70,8 +70,8 @@ fn to_json(found: &RootAnswer) -> Result<serde_json::Value> {
 
 fn write_text(out: &mut dyn Write, mut found: RootAnswer) -> Result<()> {
     if let Some(culprit) = &mut found.answer.culprit {
-        let place = if found.is_in_key_data { &culprit.name } else { &culprit.module };
-        let parts = found.stage.map(Stage::name).into_iter().chain([&**place]).filter(|part| !part.is_empty());
+        let place = if found.place.is_key_data { &culprit.name } else { &culprit.module };
+        let parts = found.place.stage.map(Stage::name).into_iter().chain([&**place]).filter(|part| !part.is_empty());
         culprit.module = parts.collect::<Vec<_>>().join(", ");
     }
     terminal::write_answer(out, &found.answer)?;

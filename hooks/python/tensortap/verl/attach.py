@@ -37,14 +37,15 @@ def _reach_ray_workers() -> None:
     """The workers of a cluster that was started earlier inherit neither our environment nor our working folder."""
     import ray
 
-    if ray.is_initialized() and _MODULES not in ray.get_runtime_context().runtime_env.get("env_vars", {}):
+    job = ray.get_runtime_context() if ray.is_initialized() else None
+    if job and job.worker.mode == ray.SCRIPT_MODE and _MODULES not in job.runtime_env.get("env_vars", {}):
         alarm(f"Ray was started first, so its workers may not load the collector. Put {_MODULES} in its runtime_env")
     initialize = ray.init
 
     @functools.wraps(initialize)
     def init(*args: Any, **kwargs: Any) -> Any:
         # With `python -m`, the trainer's module is never imported under its own name.
-        main = getattr(sys.modules["__main__"].__spec__, "name", None)
+        main = getattr(vars(sys.modules["__main__"]).get("__spec__"), "name", None)
         if main in _TRAINERS:
             _attach_to_trainer("__main__", _TRAINERS[main])
         environment = dict(kwargs.get("runtime_env") or {})

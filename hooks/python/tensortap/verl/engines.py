@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import hashlib
 import importlib
 import json
 import multiprocessing
@@ -63,7 +64,9 @@ class _ImportsUs:
 
 
 def _address(pid: int) -> str:
-    return f"\0tensortap-engine-{pid}"
+    """Containers on the host's network share these names, and may have equal process ids."""
+    family = hashlib.sha256(multiprocessing.current_process().authkey).hexdigest()[:16]
+    return f"\0tensortap-{family}-{pid}"
 
 
 def _attach_to_runner(module: str) -> None:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from tensortap._native import Session
 from tensortap.core.files import write_private
+from tensortap.pytorch.automatic import Automatic
 from tensortap.pytorch.names import Models, as_list
 from tensortap.pytorch.recorder import Recorder
 
@@ -49,6 +50,7 @@ class Stage:
         config = {"dump_path": Path(order.root, order.stage), "level": order.level, "task": order.task}
         self._recorder = Recorder(Session.open(None, config))
         self._span = contextlib.ExitStack()
+        Automatic.give_way()
 
     def start(self, order: Order, model: Models) -> None:
         rank = order.first_rank + (dist.get_rank() if dist.is_available() and dist.is_initialized() else 0)
