@@ -1,6 +1,7 @@
 """The parts of the verl collector that need no verl. tests/verl has the rest."""
 
 import json
+import multiprocessing
 import pickle
 import sys
 from pathlib import Path
@@ -15,8 +16,10 @@ from torch import nn
 
 @pytest.fixture(autouse=True)
 def collector(monkeypatch):
-    """Importing the package hooks the import system, which other tests must not inherit."""
+    """Importing the package hooks imports and child processes, which other tests must not inherit."""
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    process = multiprocessing.current_process()
+    monkeypatch.setattr(process, "_config", dict(process._config))
     from tensortap.verl import codec, layers, replay, root, settings
 
     return SimpleNamespace(codec=codec, layers=layers, replay=replay, Root=root.Root, Settings=settings.Settings)

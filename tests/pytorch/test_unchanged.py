@@ -243,3 +243,13 @@ def test_nothing_is_kept_alive_or_left_on_the_model(level):
         gc.enable()
     assert nn.Module._call_impl is original
     assert not any(weight._post_accumulate_grad_hooks for weight in model.parameters())
+
+
+def test_jagged_tensors():
+    def work(model):
+        rows = torch.nested.as_nested_tensor([model(torch.ones(size, 4)) for size in (2, 3)], layout=torch.jagged)
+        assert (rows.layout, rows.dim(), rows.size(0), rows.is_contiguous()) == (torch.jagged, 3, 2, True)
+        rows.tanh().values().sum().backward()
+        return [*rows.unbind(), model.weight.grad]
+
+    assert assert_unchanged(lambda: nn.Linear(4, 4), work).find("Aten.tanh")

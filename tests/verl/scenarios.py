@@ -30,6 +30,8 @@ def run(trainer, fit, arguments, overrides, fault=None):
     ray.get(worker.__ray_call__.remote(begin_again, fault))
     replica.world_size = 2 if fault == "an unknown engine process" else 1
     trainer.global_steps, trainer.train_dataloader_it = 0, None
+    if hasattr(trainer, "_init_dump_executor"):
+        trainer._init_dump_executor()
     if hasattr(trainer, "replay_buffer"):
         trainer.replay_buffer.poll_interval = 0.05
     earlier = {key: OmegaConf.select(trainer.config, key) for key in overrides}

@@ -47,7 +47,11 @@ SCENARIOS = {
     "real": [{**LAYERS, **REPLAY}, {"trainer.val_before_train": True}],
     "bare": [{"msprobe": True, **REPLAY}, {"global_profiler.steps": [2, 3]}],
     "same": [{**LAYERS, **REPLAY, "dump_path": "record", "step_start": 1, "step_end": 1}],
-    "loop": [{**KEY_DATA, **REPLAY, "mock_random_seed": -1, "mock_step_start": 1, "mock_step_end": 2}],
+    "operators": [{**LAYERS, **REPLAY, "level": "mix", "task": "tensor", "step_end": 0}],
+    "loop": [
+        {**KEY_DATA, **REPLAY, "mock_random_seed": -1, "mock_step_start": 1, "mock_step_end": 2},
+        {"trainer.rollout_data_dir": "${plan}.looped"},
+    ],
     "random": [{**KEY_DATA, **REPLAY, "mock_random_seed": 15, "mock_step_end": 2}],
     "activation": [{**LAYERS, **REPLAY}, {}, "reference activation"],
     "rates": [{**LAYERS, **REPLAY}, {}, "learning rates"],
@@ -151,6 +155,19 @@ def test_loop_and_random_modes_train_on_the_steps_that_they_name(outcomes, mode,
     for tag in ("input_ids", "rollout_log_prob", "rewards", "ref_log_prob"):
         saved = key_data("record", tag)
         torch.testing.assert_close(key_data(mode, tag), [saved[step] for step in loaded], atol=0, rtol=0)
+
+
+def test_replayed_responses_come_with_their_own_answers(outcomes):
+    # verl's own record of its first step, which replayed the second.
+    samples = map(json.loads, Path("plan.json.looped/1.jsonl").read_text().splitlines())
+    assert {(sample["input"], sample["gts"]) for sample in samples} == {("tensor:", "rosnet"), ("tap:", "pat")}
+
+
+def test_recording_every_operator_changes_no_update(outcomes):
+    assert outcomes["operators"]["weights"] == outcomes["record"]["weights"]
+    dump = tensortap.load("operators")
+    assert (dump.steps, dump.gaps) == ([0], [])
+    assert {record.stage for record in dump if record.kind == "operator"} == set(STAGES)
 
 
 def test_a_wrong_activation_is_named_with_its_step_and_stage(outcomes, cli):

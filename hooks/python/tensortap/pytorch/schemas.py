@@ -97,7 +97,8 @@ def _is_view(operator: Any, writes: bool) -> bool:
     """A view's numbers are recorded where they are written and where they are read."""
     if torch.Tag.inplace_view in operator.tags or operator._schema.name == "aten::_unsafe_view":
         return True
-    aliases = any(result.alias_info for result in operator._schema.returns)
+    # First, since the dispatcher does not know `prim::layout` and the like, which a jagged tensor sends here.
+    if writes or not any(result.alias_info for result in operator._schema.returns):
+        return False
     # Under inference_mode composites arrive whole, and `to` and `reshape` only may return a view.
-    is_composite = torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")
-    return aliases and not writes and not is_composite
+    return not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd")
