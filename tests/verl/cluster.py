@@ -10,13 +10,26 @@ from ray.cluster_utils import Cluster
 assert callable(Node.start_api_server)
 Node.start_api_server = lambda *_, **__: None
 
-# A socket's path must be short, and a test's folder is not.
-with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+# The GPU is only a number that verl's scheduling asks for.
+NODE = {"num_cpus": 12, "num_gpus": 1, "object_store_memory": 80 << 20, "include_dashboard": False}
+
+
+def started(folder, attempts=4):
+    """Ray gives a node 30 seconds, which no setting changes, and a busy machine may need more."""
     cluster = Cluster()
     try:
-        # The GPU is only a number that verl's scheduling asks for.
-        sizes = {"num_cpus": 12, "num_gpus": 1, "object_store_memory": 80 << 20}
-        cluster.add_node(node_ip_address="127.0.0.1", include_dashboard=False, temp_dir=folder, **sizes)
+        cluster.add_node(node_ip_address="127.0.0.1", temp_dir=folder, **NODE)
+    except Exception:
+        if attempts == 1:
+            raise
+        return started(folder, attempts - 1)
+    return cluster
+
+
+# A socket's path must be short, and a test's folder is not. Ray stops the processes of every attempt at exit.
+with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder:
+    cluster = started(folder)
+    try:
         print(cluster.address, flush=True)
         sys.stdin.read()
     finally:

@@ -9,6 +9,14 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 STEPS, PROMPTS_IN_A_STEP, RESPONSES_TO_A_PROMPT = 3, 2, 2
+# So that a busy machine is slow, and no more.
+PATIENCE = {
+    "RAY_agent_register_timeout_ms": "600000",
+    "RAY_worker_register_timeout_seconds": "600",
+    "RAY_health_check_failure_threshold": "100",
+    "TQ_STORAGE_HANDSHAKE_TIMEOUT": "600",
+    "TQ_DATA_UPDATE_RESPONSE_TIMEOUT": "600",
+}
 OVERRIDES = f"""
     data.train_batch_size={PROMPTS_IN_A_STEP} data.max_prompt_length=12 data.max_response_length=6 data.shuffle=False
     data.dataloader_num_workers=0 data.filter_overlong_prompts=False data.val_max_samples=1
@@ -70,6 +78,7 @@ def run(folder, inputs, packages, overrides):
         "RAY_enable_worker_prestart": "0",
         "RAY_memory_monitor_refresh_ms": "0",
         "RAY_TMPDIR": str(home),
+        **PATIENCE,
         "HF_HUB_OFFLINE": "1",
         # A dozen processes import torch and verl, and compiling those takes twice as long as running them.
         "PYTHONPYCACHEPREFIX": str(packages[0].with_name("bytecode")),
