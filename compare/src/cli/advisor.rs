@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use super::{Status, write_json};
 use crate::advisor::{Advice, advise};
-use crate::read::Dump;
 use crate::report::advice::{anomalies, write_advice};
 use crate::{Error, Result};
 
@@ -35,7 +34,7 @@ pub struct OverflowFlags {
 
 #[derive(clap::Args)]
 struct Input {
-    /// A whole run, a step or a rank
+    /// A whole run, a step, a rank, or the root of a verl collector
     #[arg(short, long, alias = "input_path", value_name = "DUMP")]
     input: PathBuf,
     /// Print the answer as one JSON object
@@ -45,12 +44,12 @@ struct Input {
 
 pub fn run(Flags { input, output }: Flags, out: &mut dyn Write) -> Result<Status> {
     let is_folder = output.is_dir() || output.as_os_str().as_encoded_bytes().ends_with(b"/");
-    let advice = advise(&Dump::open(&input.input)?)?;
+    let advice = advise(&input.input)?;
     answer(&advice, &input, &if is_folder { output.join(LOG) } else { output }, out)
 }
 
 pub fn run_overflow_check(OverflowFlags { input, output }: OverflowFlags, out: &mut dyn Write) -> Result<Status> {
-    let advice = advise(&Dump::open(&input.input)?)?;
+    let advice = advise(&input.input)?;
     if !advice.findings.is_empty() {
         let name = format!("anomaly_analyze_{}.json", jiff::Timestamp::now().as_nanosecond());
         save(&output.join(name), format!("{:#}\n", anomalies(&advice)).as_bytes())?;
