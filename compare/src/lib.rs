@@ -3,6 +3,7 @@
 mod advisor;
 mod align;
 pub mod cli;
+mod collector;
 mod curves;
 mod error;
 mod export;
@@ -17,3 +18,7 @@ mod share;
 mod verdict;
 
 use error::{Error, Result};
+
+/// Readers make millions of small allocations, on several threads.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

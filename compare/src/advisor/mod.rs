@@ -5,19 +5,24 @@
 //! communication, through which `origins` follows the sources back. `suspects`, `scaler` and `confidence`
 //! decide what is reported, and `words` reads those few units again to say it.
 
+mod bounds;
 mod confidence;
 mod coverage;
 mod exchange;
 mod fingerprint;
+mod flips;
 mod origins;
 mod place;
 mod scaler;
 mod sizes;
 mod spread;
+mod stages;
 mod survey;
 mod suspects;
 mod twins;
 mod words;
+
+use std::path::Path;
 
 use indexmap::{IndexMap, IndexSet};
 use indicatif::ProgressBar;
@@ -26,6 +31,7 @@ use tensortap_format::entry::Step;
 
 use crate::Result;
 use crate::model::ValueIx;
+use crate::read::collector::Root;
 use crate::read::{Dump, Extent};
 use crate::report::ranges;
 use confidence::Doubt;
@@ -68,7 +74,11 @@ struct Run<'a> {
     tensors: usize,
 }
 
-pub fn advise(dump: &Dump) -> Result<Advice> {
+pub fn advise(path: &Path) -> Result<Advice> {
+    Root::open(path)?.map_or_else(|| advise_on(&Dump::open(path)?), stages::advise)
+}
+
+fn advise_on(dump: &Dump) -> Result<Advice> {
     let threads = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads().min(MAX_THREADS)).build();
     threads.map_err(std::io::Error::other)?.install(|| Run::new(dump).advise())
 }
@@ -130,6 +140,7 @@ impl<'a> Run<'a> {
 
         let (step, exchanges) = (self.dump.units[units[0].0 as usize].step, Exchanges::of(&surveys));
         let mut dissents = twins.dissents();
+        dissents.extend(surveys.iter().filter_map(|survey| survey.flip));
         dissents.extend(exchanges.all.iter().filter_map(|exchange| exchange.dissent(&surveys)));
         let mut suspects = StepSuspects::of(step, &surveys, &exchanges, dissents, &mut self.dismissals);
         let Lacks { data, links } = Lacks::of(&surveys, &exchanges, self.dump.extent == Extent::Rank);

@@ -1,3 +1,5 @@
+mod roots;
+
 use std::io::Write;
 use std::path::PathBuf;
 
@@ -8,16 +10,17 @@ use super::{Status, write_json};
 use crate::align::Mappings;
 use crate::pipeline::Comparison;
 use crate::read::Dump;
+use crate::report::atb::Report;
 use crate::report::{Format, MAX_SHEET_ROWS, Sheets, terminal};
 use crate::share::{Selection, Share};
-use crate::verdict::Verdict;
+use crate::verdict::{Answer, Verdict};
 use crate::{Error, Result};
 
 /// Name the place where two runs really part
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  tensortap compare dump/npu dump/gpu -o report")]
 pub struct Flags {
-    /// The run under test, then the run that is known to be right. Each is a whole run, a step or a rank
+    /// The run under test, then the run that is known to be right. Each is a whole run, a step, a rank or a verl collector's root
     #[arg(value_name = "TARGET GOLDEN", num_args = 0..=2)]
     dumps: Vec<PathBuf>,
     /// The target, as msprobe spells it (also -tp)
@@ -81,6 +84,9 @@ pub struct Flags {
 pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     flags.inert.answer()?;
     let selection = Selection { steps: numbers("--step", &flags.step)?, ranks: numbers("--rank", &flags.rank)? };
+    if let Some(roots) = roots::open(&flags)? {
+        return roots::run(&flags, &roots, &selection, out);
+    }
     let share =
         if flags.merge.is_empty() { compare(&flags, &selection)? } else { Share::merge(&flags.merge, &selection)? };
     if let Some(path) = &flags.save_share {
@@ -92,29 +98,48 @@ pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
         }
         return Ok(Status::NothingFound);
     }
-    let answer = share.answer();
-    if flags.json {
-        write_json(out, &answer)?;
+    conclude(&share.answer(), flags.json, out)
+}
+
+pub(super) fn conclude(answer: &Answer, as_json: bool, out: &mut dyn Write) -> Result<Status> {
+    if as_json {
+        write_json(out, answer)?;
     } else {
-        terminal::write_answer(out, &answer)?;
+        terminal::write_answer(out, answer)?;
     }
-    Ok(match answer.verdict {
+    Ok(status_of(answer))
+}
+
+pub(super) fn status_of(answer: &Answer) -> Status {
+    match answer.verdict {
         Verdict::Identical | Verdict::WithinNoise => Status::NothingFound,
         Verdict::Diverged => Status::Found,
         Verdict::Undetermined => Status::Undetermined,
-    })
+    }
 }
 
-fn compare(flags: &Flags, selection: &Selection) -> Result<Share> {
+fn paths(flags: &Flags) -> Result<[&PathBuf; 2]> {
     let mut positional = flags.dumps.iter();
     let paths = [&flags.target, &flags.golden].map(|flag| flag.as_ref().or_else(|| positional.next()));
     let ([Some(target), Some(golden)], None) = (paths, positional.next()) else {
         return Err(Error::Usage("give two dumps: tensortap compare TARGET GOLDEN".into()));
     };
+    Ok([target, golden])
+}
+
+fn compare(flags: &Flags, selection: &Selection) -> Result<Share> {
+    let [target, golden] = paths(flags)?;
     let mappings =
         Mappings::read(flags.data_mapping.as_deref(), flags.cell_mapping.as_deref(), flags.layer_mapping.as_deref())?;
     let dumps = [&Dump::open(target)?, &Dump::open(golden)?];
-    let format = if flags.xlsx { Format::Xlsx { rows_per_sheet: flags.sheet_rows } } else { Format::Csv };
+    let format = match (flags.inert.mode == "atb", dumps.iter().find(|dump| !dump.is_atb())) {
+        (true, None) => Format::Atb(Report::Msprobe),
+        (true, Some(other)) => {
+            return Err(Error::malformed(&other.path, "it holds no ATB dump, which -m atb asks for"));
+        }
+        (false, _) if flags.xlsx => Format::Xlsx { rows_per_sheet: flags.sheet_rows },
+        (false, _) => Format::Csv,
+    };
     let sheets = Sheets::new(&flags.output, (!flags.no_rows).then_some(format), flags.logs_tensors)?;
     let replays_earlier_steps = flags.save_share.is_some();
     let noise = flags.noise.as_deref().map(Dump::open).transpose()?;

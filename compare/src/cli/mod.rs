@@ -6,6 +6,7 @@ mod config_check;
 mod curves;
 mod dump;
 mod export;
+mod key_data;
 mod library;
 mod llm;
 mod msprobe;
@@ -52,6 +53,8 @@ enum Command {
     Export(export::Flags),
     #[command(hide = true)]
     Serve(serve::Flags),
+    #[command(hide = true, name = "compare_key_data")]
+    KeyData(key_data::Flags),
 }
 
 #[derive(Clone, Copy)]
@@ -91,6 +94,7 @@ pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
         Command::Curves(flags) => curves::run(flags, &mut out),
         Command::Show(flags) => show::run(flags, &mut out),
         Command::Export(flags) => export::run(flags, &mut out),
+        Command::KeyData(flags) => key_data::run(flags, &mut out),
         Command::Serve(flags) => serve::run(flags, &mut out),
     };
     let status = result.and_then(|status| Ok(out.flush().map(|()| status)?)).unwrap_or_else(|error: Error| {

@@ -33,6 +33,7 @@ pub fn write_advice(out: &mut dyn Write, advice: &Advice) -> io::Result<()> {
 fn write_finding(out: &mut dyn Write, finding: &Finding, number: usize) -> io::Result<()> {
     let spot = &finding.spot;
     let host = if spot.host.is_empty() { String::new() } else { format!(" on {}", spot.host) };
+    let host = host + &spot.stage.map(|stage| format!(", in {stage}")).unwrap_or_default();
     let title =
         format!("{}, {}, step {}, rank {}{host}", module_name(&spot.module), spot.phase.name(), spot.step, spot.rank);
     writeln!(

@@ -1,10 +1,12 @@
 //! Answers and rows as people and other programs read them.
 
 pub mod advice;
+pub mod atb;
 pub mod cells;
 mod columns;
 pub mod csv;
 mod errors;
+pub mod key_data;
 pub mod listing;
 mod sheets;
 pub mod terminal;

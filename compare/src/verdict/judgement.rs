@@ -1,9 +1,11 @@
 //! What the judge says of one step of one rank.
 
+use foldhash::HashMap;
 use serde::{Deserialize, Serialize};
 use tensortap_format::entry::{Phase, Role};
 
 use super::blame::Maker;
+use super::quantised::Gain;
 use super::weights::{Weights, quantile};
 use crate::metrics::Measured;
 use crate::model::ValueIx;
@@ -40,6 +42,8 @@ pub struct Ruling {
 pub enum Cause {
     Computation,
     NonFinite,
+    /// A quantised linear operation's result has the wrong size.
+    Scale,
     Weight,
     WeightsThroughout,
     Input,
@@ -65,6 +69,9 @@ pub struct Finding {
 pub struct Sensitivity {
     pub forward: f64,
     pub backward: Option<f64>,
+    /// The same for a wrong scale in a quantised linear operation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scale: Option<f64>,
 }
 
 pub struct Judgement {
@@ -75,6 +82,8 @@ pub struct Judgement {
     /// Integer tensors that differ.
     pub flips: Vec<ValueIx>,
     pub weights: Weights,
+    /// By the outputs of quantised linear operations.
+    pub gains: HashMap<ValueIx, Gain>,
 }
 
 impl Judgement {
@@ -104,6 +113,12 @@ impl Judgement {
                 results.map(|value| self.ruling(value).allowed).filter(|allowed| allowed.is_normal()).collect();
             (!allowed.is_empty()).then(|| SCATTER * quantile(&mut allowed, SENSITIVE_SHARE))
         };
-        Some(Sensitivity { forward: of(Role::Output, Phase::Forward)?, backward: of(Role::GradInput, Phase::Backward) })
+        let mut gains: Vec<_> = self.gains.values().map(|gain| gain.allowed).collect();
+        let scale = (!gains.is_empty()).then(|| SCATTER * quantile(&mut gains, SENSITIVE_SHARE));
+        Some(Sensitivity {
+            forward: of(Role::Output, Phase::Forward)?,
+            backward: of(Role::GradInput, Phase::Backward),
+            scale,
+        })
     }
 }

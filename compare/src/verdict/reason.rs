@@ -5,11 +5,13 @@ use tensortap_format::entry::{Kind, Phase, Role};
 
 use super::answer::{Culprit, Remarks};
 use super::judgement::{Cause, Finding, Judgement};
+use super::quantised::Gain;
 use super::refine;
 use crate::align::{GOLDEN, TARGET};
 use crate::metrics::{Evidence, Measured, Relation};
 use crate::model::{CallIx, Frame, Trace, ValueIx};
 use crate::read::Unit;
+use crate::read::atb::is_atb;
 use crate::report::percent;
 
 pub fn culprit(unit: &Unit, measured: &Measured, judgement: &Judgement, finding: &Finding) -> Culprit {
@@ -69,6 +71,14 @@ fn reason(measured: &Measured, judgement: &Judgement, finding: &Finding, operato
             "{what} {how}; the error up to here was {}, and with rounding that explains at most {allowed}",
             percent(ruling.incoming)
         ),
+        Cause::Scale => {
+            let Gain { factor, allowed } = judgement.gains[&value];
+            format!(
+                "{what} is {factor:.3} times as large as its input accounts for, and quantisation explains at most {}. \
+                 Check the scales with which its input is quantised and its result dequantised",
+                percent(allowed)
+            )
+        }
         Cause::NonFinite | Cause::Setting => format!("{what} {how}"),
         Cause::Weight => format!("{what} {how} before it is used, while the other weights agree"),
         Cause::WeightsThroughout => format!(
@@ -84,9 +94,8 @@ fn reason(measured: &Measured, judgement: &Judgement, finding: &Finding, operato
              seed_all() in both, and across kinds of device seed_all(rm_dropout=True)"
         ),
         Cause::Upstream => {
-            format!(
-                "{what} {how} on arrival, so the fault is in a part that was not recorded. Widen list, scope or data_mode"
-            )
+            let filters = if is_atb(target) { "-ids or -opname" } else { "list, scope or data_mode" };
+            format!("{what} {how} on arrival, so the fault is in a part that was not recorded. Widen {filters}")
         }
         Cause::DiscreteFlip => format!(
             "a discrete flip: {what} holds other integers, and the floats that follow part. Rounding can do this to \

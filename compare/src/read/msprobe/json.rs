@@ -40,6 +40,16 @@ pub fn member<'a, 'j>(object: &'a JsonValue<'j>, key: &str) -> Option<&'a JsonVa
     members(object).find(|(name, _)| *name == key).map(|(_, value)| value)
 }
 
+/// The members of these names, in one pass.
+#[inline(always)]
+pub fn picked<'a, 'j, const N: usize>(object: &'a JsonValue<'j>, keys: [&str; N]) -> [Option<&'a JsonValue<'j>>; N] {
+    let mut found = [None; N];
+    for (name, value) in members(object) {
+        keys.iter().position(|&key| key == name).inspect(|&position| found[position] = Some(value));
+    }
+    found
+}
+
 /// None, unless it is an object.
 pub fn members<'a, 'j>(value: &'a JsonValue<'j>) -> impl Iterator<Item = (&'a str, &'a JsonValue<'j>)> {
     let members = if let JsonValue::Object(members) = value { &members[..] } else { &[] };
