@@ -1,4 +1,4 @@
-# Each target does its own set-up. It needs Rust, gcc and Python 3.10 or later.
+# Each target does its own set-up. It needs Rust, g++ 12 and Python 3.10 or later.
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -10,16 +10,20 @@ VERL := 0.7.1 0.9.1
 
 export PATH := $(BIN):$(PATH)
 
-.PHONY: demo test lint test-rust test-python test-torch test-verl test-aarch64 header bench install
+.PHONY: demo test lint lint-rust lint-python test-rust test-python test-torch test-verl test-aarch64 header bench install
 
 demo: $(VENV)/.demo install
 	$(BIN)/python examples/find_the_fault.py
 
 test: lint test-rust test-python
 
-lint: $(VENV)/.test
+lint: lint-rust lint-python
+
+lint-rust:
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+
+lint-python: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
