@@ -13,7 +13,7 @@ pub fn describe(view: &TensorView, mode: SummaryMode) -> Content {
         shape: view.shape().clone(),
         summary: Summary::with_workers(view, |job| workers::share(view.byte_len(), job)),
         checksum: match mode {
-            SummaryMode::Statistics => None,
+            SummaryMode::Statistics | SummaryMode::Hash => None,
             SummaryMode::Md5 => Some(crc32(view)),
             SummaryMode::Xor => Some(xor(view)),
         },

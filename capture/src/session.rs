@@ -1,5 +1,6 @@
 //! One run's capture in one process: which step it is in, and whether that step is being recorded.
 
+mod from_device;
 mod in_order;
 
 use std::io;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use foldhash::{HashMap, HashSet};
 use parking_lot::Mutex;
-use tensortap_format::entry::{Call, CallId, Content, Data, Entry, FrameId, Kind, Outcome, Phase, Role, TextId, Value};
+use tensortap_format::entry::{Call, CallId, Content, Entry, FrameId, Kind, Outcome, Phase, Role, TextId, Value};
 use tensortap_format::{DType, Section, TensorView};
 
 use crate::config::{Config, Level};
@@ -170,22 +170,49 @@ impl OpenStep {
         values: impl IntoIterator<Item = Value<TensorView<'a>>>,
         outcome: Option<Outcome>,
     ) {
-        if call.id() < self.first_call {
-            return self.tell_of_stale_call(call);
+        self.deliver(call, self.read(call, values, outcome), outcome);
+    }
+
+    /// The half of recording that cannot wait: the filters, and reading the memory.
+    pub fn read<'a>(
+        &self,
+        call: CallHandle,
+        values: impl IntoIterator<Item = Value<TensorView<'a>>>,
+        outcome: Option<Outcome>,
+    ) -> Values {
+        if !self.is_open(call) {
+            return Values::default();
         }
-        let in_scope = |role: Role| {
-            self.config.scope.is_none()
-                || role.section() == Section::Call
-                || self.calls.lock().selector.admits(call.id(), role.section())
+        let read = |Value { role, slot, data }: Value<TensorView>| {
+            let storage = data.storage();
+            Value { role, slot, data: data.map_content(|view| self.describe(call, role, view, storage, false)) }
         };
-        let wanted = values.into_iter().filter(|value| call.wants(value.role) && in_scope(value.role));
-        let values: Values = wanted.map(|value| self.read(call, value)).collect();
+        let values = values.into_iter().filter(|value| self.admits(call, value.role)).map(read).collect();
         if outcome.is_some() {
             self.leave(call);
         }
-        if outcome.is_some() || !values.is_empty() {
+        values
+    }
+
+    pub fn deliver(&self, call: CallHandle, values: Values, outcome: Option<Outcome>) {
+        if (outcome.is_some() || !values.is_empty()) && self.is_open(call) {
             self.writer.send(Message::Values(call.id(), values, outcome));
         }
+    }
+
+    /// Whether the call began in this step. If not, the dump says that something of it went unseen.
+    pub fn is_open(&self, call: CallHandle) -> bool {
+        if call.id() < self.first_call {
+            self.tell_of_stale_call(call);
+        }
+        call.id() >= self.first_call
+    }
+
+    pub fn admits(&self, call: CallHandle, role: Role) -> bool {
+        call.wants(role)
+            && (self.config.scope.is_none()
+                || role.section() == Section::Call
+                || self.calls.lock().selector.admits(call.id(), role.section()))
     }
 
     fn level_admits(&self, kind: Kind) -> bool {
@@ -196,26 +223,30 @@ impl OpenStep {
         }
     }
 
-    fn read(&self, call: CallHandle, Value { role, slot, data }: Value<TensorView>) -> Value<Arc<Content>> {
-        let storage = if let Data::Tensor(_, traits) = &data { traits.storage } else { 0 };
-        let data = data.map_content(|view| {
-            let view = content::sliced(view, &self.config.slices);
-            let saves = call.saves(role) && self.writer.takes_payloads();
-            let stored = saves.then(|| stored_form(view.clone(), call.is_operator()));
-            let mode = self.config.summary_mode;
-            let mut content = match &stored {
-                Some((_, payload)) if storage == 0 => self.memo.describe_stored(&view, mode, *payload),
-                _ => self.memo.describe(&view, mode, storage, role == Role::Output && call.writes()),
-            };
-            if let Some((stored, payload)) = stored {
-                let mut storing = self.storing.lock();
-                let lifetime = storing.lifetime(role, storage);
-                storing.sent.send(&self.writer, &stored, payload.digest, lifetime);
-                Arc::make_mut(&mut content).payload = Some(payload);
-            }
-            content
-        });
-        Value { role, slot, data }
+    /// With `is_copy`, the view is not of the storage itself, so its place says nothing of what it holds.
+    pub fn describe(
+        &self,
+        call: CallHandle,
+        role: Role,
+        view: TensorView,
+        storage: u64,
+        is_copy: bool,
+    ) -> Arc<Content> {
+        let view = content::sliced(view, &self.config.slices);
+        let saves = call.saves(role) && self.writer.takes_payloads();
+        let stored = saves.then(|| stored_form(view.clone(), call.is_operator()));
+        let (mode, viewed) = (self.config.summary_mode, if is_copy { 0 } else { storage });
+        let mut content = match &stored {
+            Some((_, payload)) if viewed == 0 => self.memo.describe_stored(&view, mode, *payload),
+            _ => self.memo.describe(&view, mode, viewed, role == Role::Output && call.writes()),
+        };
+        if let Some((stored, payload)) = stored {
+            let mut storing = self.storing.lock();
+            let lifetime = storing.lifetime(role, storage);
+            storing.sent.send(&self.writer, &stored, payload.digest, lifetime);
+            Arc::make_mut(&mut content).payload = Some(payload);
+        }
+        content
     }
 
     fn tell_of_stale_call(&self, call: CallHandle) {

@@ -2,13 +2,16 @@
 
 use std::ffi::{c_char, c_void};
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use tensortap_cann::window::Change;
 use tensortap_capture::config::spelling;
-use tensortap_capture::wire::{self, Entries, RawTensor};
+use tensortap_capture::device::Pool;
+use tensortap_capture::device::parcel::Policy;
+use tensortap_capture::wire::{self, Entries, Launcher, RawTensor};
 use tensortap_capture::{CallHandle, Session, Symbols};
 use tensortap_format::TensorView;
-use tensortap_format::entry::{Data, Frame, FrameId, Outcome, TextId, Value};
+use tensortap_format::entry::{Data, Frame, FrameId, Outcome, Role, TextId, Value};
 
 use crate::boundary::{answer, guard, run_in, tensortap_text};
 use crate::session::{change, hand_out, tensortap_session};
@@ -45,6 +48,8 @@ pub extern "C" fn tensortap_binding_settings(session: Option<&tensortap_session>
             "level": spelling(config.level),
             "enable_dataloader": config.enable_dataloader,
             "names": names,
+            "device_route": spelling(config.device_route),
+            "pinned_bytes": config.pinned_bytes,
         });
         answer(settings.to_string())
     })
@@ -92,7 +97,7 @@ pub extern "C" fn tensortap_binding_note(
 /// cbindgen:ignore
 #[unsafe(no_mangle)]
 pub extern "C" fn tensortap_binding_entries() -> &'static Entries {
-    &Entries { intern, begin, record }
+    &Entries { intern, begin, record, device_policy, new_pool, record_from_device }
 }
 
 /// # Safety
@@ -101,12 +106,13 @@ unsafe fn with_bytes<T: Default>(
     session: *const c_void,
     bytes: *const u8,
     length: usize,
-    work: impl FnOnce(&Session, &Symbols, &[u8]) -> T,
+    work: impl FnOnce(&Arc<Session>, &Symbols, &[u8]) -> T,
 ) -> T {
     // SAFETY: the caller's promise.
     let (session, bytes) =
         unsafe { (session.cast::<tensortap_session>().as_ref(), std::slice::from_raw_parts(bytes, length)) };
-    run_in(session, |session| session.symbols().map(|symbols| work(session, symbols, bytes)).unwrap_or_default())
+    let work = |tensortap_session(shared): &tensortap_session| Some(work(shared, shared.symbols()?, bytes));
+    run_in(session, |_| session.and_then(work).unwrap_or_default())
 }
 
 unsafe extern "C" fn intern(session: *const c_void, text: *const u8, length: usize) -> u32 {
@@ -116,14 +122,14 @@ unsafe extern "C" fn intern(session: *const c_void, text: *const u8, length: usi
 
 unsafe extern "C" fn begin(session: *const c_void, call: *const u8, length: usize) -> u64 {
     // SAFETY: see `Entries`.
-    unsafe { with_bytes(session, call, length, |session, _, call| session.begin(wire::take_call(call)).0) }
+    unsafe { with_bytes(session, call, length, |session, _, call| session.begin_in_order(wire::take_call(call)).0) }
 }
 
 unsafe extern "C" fn record(session: *const c_void, values: *const u8, length: usize, call: u64, outcome: u32) {
-    let work = |session: &Session, symbols: &Symbols, bytes: &[u8]| {
+    let work = |session: &Arc<Session>, symbols: &Symbols, bytes: &[u8]| {
         // SAFETY: the hook holds each tensor that it describes until this call returns.
         let values = wire::take_values(bytes).map(|value| unsafe { viewed(value, symbols) });
-        session.record(
+        session.record_host_in_order(
             CallHandle(call),
             values,
             [None, Some(Outcome::Returned), Some(Outcome::Raised)][outcome as usize],
@@ -131,6 +137,34 @@ unsafe extern "C" fn record(session: *const c_void, values: *const u8, length: u
     };
     // SAFETY: see `Entries`.
     unsafe { with_bytes(session, values, length, work) }
+}
+
+unsafe extern "C" fn device_policy(session: *const c_void, call: u64, role: u32) -> Policy {
+    // SAFETY: see `Entries`.
+    let session = unsafe { session.cast::<tensortap_session>().as_ref() };
+    run_in(session, |session| session.device_policy(CallHandle(call), Role::ALL[role as usize]))
+}
+
+unsafe extern "C" fn new_pool(address: usize, bytes: usize) -> usize {
+    // SAFETY: see `Entries`.
+    Box::into_raw(Box::new(unsafe { Pool::new(address, bytes) })) as usize
+}
+
+unsafe extern "C" fn record_from_device(
+    session: *const c_void,
+    values: *const u8,
+    length: usize,
+    call: u64,
+    pool: usize,
+    Launcher { context, launch }: Launcher,
+) {
+    // SAFETY: see `Entries`. A pool is never freed, and the launcher is good until this call returns.
+    unsafe {
+        with_bytes(session, values, length, |session, _, bytes| {
+            let (values, pool) = (wire::take_values(bytes).collect(), &*(pool as *const Pool));
+            session.record_from_device(CallHandle(call), values, pool, |order| launch(context, order));
+        });
+    }
 }
 
 /// # Safety

@@ -272,6 +272,11 @@ pub enum Data<C> {
 }
 
 impl<C> Data<C> {
+    /// A tensor's storage number, and otherwise 0.
+    pub fn storage(&self) -> u64 {
+        if let Self::Tensor(_, traits) = self { traits.storage } else { 0 }
+    }
+
     pub fn map_content<D>(self, convert: impl FnOnce(C) -> D) -> Data<D> {
         match self {
             Self::Tensor(content, traits) => Data::Tensor(convert(content), traits),

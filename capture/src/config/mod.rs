@@ -63,6 +63,8 @@ pub enum RiskLevel {
 pub enum SummaryMode {
     #[default]
     Statistics,
+    /// Also where a device would leave the hash out.
+    Hash,
     Md5,
     Xor,
 }
@@ -85,6 +87,16 @@ pub enum CannRoute {
     Auto,
     Preload,
     Callback,
+}
+
+/// How PyTorch's tensors are read. Any but `Auto` treats the CPU as a device too.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum DeviceRoute {
+    #[default]
+    Auto,
+    Copy,
+    Reduce,
 }
 
 #[derive(Deserialize)]
@@ -132,6 +144,7 @@ pub struct Config {
     pub max_bytes: Option<u64>,
     pub compress_tensors: bool,
     pub cann_route: CannRoute,
+    pub device_route: DeviceRoute,
     pub pinned_bytes: usize,
     pub device_timeout: Duration,
     pub scope: Option<[String; 2]>,
@@ -149,6 +162,9 @@ impl ConfigSource {
             keys.insert("dump_path".into(), "dump_path".into());
         }
         keys.extend(self.overrides.clone());
+        if let Some(route) = std::env::var("TENSORTAP_DEVICE_ROUTE").ok().filter(|route| !route.is_empty()) {
+            keys.entry("device_route").or_insert(route.into());
+        }
         Config::from_table(Table::new(keys))
     }
 
@@ -204,6 +220,7 @@ impl Config {
             max_bytes: mebibytes(&mut top, "max_size_mib")?,
             compress_tensors: top.take("compress_tensors")?.unwrap_or(false),
             cann_route: top.take("cann_route")?.unwrap_or_default(),
+            device_route: top.take("device_route")?.unwrap_or_default(),
             pinned_bytes: mebibytes(&mut top, "pinned_mib")?.unwrap_or(128 << 20).min(MAX_PINNED_BYTES) as usize,
             device_timeout: seconds(&mut top, "device_timeout_s")?.unwrap_or(Duration::from_secs(60)),
             scope: match <[String; 2]>::try_from(scope) {

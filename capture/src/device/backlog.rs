@@ -1,56 +1,43 @@
 //! The copies that are under way, whatever was recorded after them, and the worker that takes it all in order.
 
-use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use crossbeam_channel::{Receiver, Sender};
-use parking_lot::ReentrantMutex;
+use parking_lot::{Mutex, ReentrantMutex};
 
-use super::ring::Ring;
-use super::runtime::Event;
+use super::parcel::{Launched, Order};
+use super::piece::{Arrival, Piece, Reader, mark_at};
+use super::ring::ALIGNMENT;
 use super::tensor::Memory;
-use super::{DeviceError, PerProcess, Runtime};
+use super::{DeviceError, PerProcess, Pool, Runtime};
 use crate::config::Config;
 
 /// Each may hold an event, of which some devices have only about a thousand.
 const MAX_JOBS: usize = 256;
+/// A mark holds nothing on the device, so this only bounds the host's memory.
+const MAX_MARKED_JOBS: usize = 1 << 16;
 const NAP: Duration = Duration::from_millis(1);
 
 static BACKLOG: PerProcess<OnceLock<Result<Backlog, DeviceError>>> = PerProcess::new();
-
-type Reader = Box<dyn FnOnce(Result<&[u8], DeviceError>) + Send>;
 
 enum Job {
     Run(Box<dyn FnOnce() + Send>),
     Collect(Piece),
 }
 
-/// A part of a tensor, on its way into the pool.
-struct Piece {
-    address: usize,
-    length: usize,
-    ring_end: usize,
-    event: Option<Event>,
-    is_first: bool,
-    tensor_length: usize,
-    /// Comes with the last piece.
-    reader: Option<Reader>,
-}
-
-/// One serves the whole process, with the limits of the first config that needs it.
+/// One serves the whole process.
 pub struct Backlog {
-    runtime: &'static Runtime,
-    pool: usize,
-    ring: Ring,
-    patience: Duration,
-    /// The ring's position. Held for a whole tensor, which keeps its pieces together.
+    /// With the size of the first config that needs it.
+    cann_pool: OnceLock<Result<Pool, DeviceError>>,
+    /// That of the latest config to need the backlog.
+    limits: Mutex<Limits>,
+    /// Held for a whole tensor, which keeps its pieces together.
     /// Reentrant, since a signal handler may call `exit` meanwhile.
-    taken: ReentrantMutex<Cell<usize>>,
-    freed: AtomicUsize,
+    launching: ReentrantMutex<()>,
     jobs: Sender<Job>,
     sent: AtomicUsize,
     done: AtomicUsize,
@@ -58,6 +45,12 @@ pub struct Backlog {
     /// The value of `done` at which someone gave up, so that a hung device costs one wait and not one for each tensor.
     stalled_at: AtomicUsize,
     closed: AtomicBool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Limits {
+    pinned_bytes: usize,
+    patience: Duration,
 }
 
 /// The backlog, if anything is in it. Whatever is recorded then must queue behind it.
@@ -73,8 +66,9 @@ pub fn settle() -> Result<(), DeviceError> {
 }
 
 pub fn start(config: &Config) -> Result<&'static Backlog, DeviceError> {
-    let runtime = Runtime::loaded()?;
-    BACKLOG.get_or_default().get_or_init(|| Backlog::new(runtime, config)).as_ref().map_err(Clone::clone)
+    let backlog = BACKLOG.get_or_default().get_or_init(Backlog::new).as_ref().map_err(Clone::clone)?;
+    *backlog.limits.lock() = Limits { pinned_bytes: config.pinned_bytes, patience: config.device_timeout };
+    Ok(backlog)
 }
 
 fn existing() -> Option<&'static Backlog> {
@@ -82,31 +76,14 @@ fn existing() -> Option<&'static Backlog> {
 }
 
 impl Backlog {
-    fn new(runtime: &'static Runtime, config: &Config) -> Result<Self, DeviceError> {
-        extern "C" fn close() {
-            if let Some(backlog) = existing() {
-                backlog.closed.store(true, Release);
-                // A copy that another thread has begun gets into the backlog first.
-                drop(backlog.taken.lock());
-            }
-            _ = settle();
-        }
-        let ring = Ring::new(config.pinned_bytes);
-        let pool = runtime.pin(ring.capacity())? as usize;
+    fn new() -> Result<Self, DeviceError> {
         let (jobs, waiting) = crossbeam_channel::unbounded();
         let worker = std::thread::Builder::new().name("tensortap-copy".into()).spawn(move || serve(waiting));
         worker.map_err(|error| DeviceError::Other(format!("no thread could be started: {error}")))?;
-        runtime.settle_before_resets();
-        // SAFETY: the handler does not unwind, and the library is never unloaded. Registered this late, it runs
-        // before the runtime's own destructors do.
-        unsafe { libc::atexit(close) };
         Ok(Self {
-            runtime,
-            pool,
-            ring,
-            patience: config.device_timeout,
-            taken: ReentrantMutex::default(),
-            freed: AtomicUsize::new(0),
+            cann_pool: OnceLock::new(),
+            limits: Mutex::default(),
+            launching: ReentrantMutex::default(),
             jobs,
             sent: AtomicUsize::new(0),
             done: AtomicUsize::new(0),
@@ -122,40 +99,111 @@ impl Backlog {
     }
 
     /// Gives the bytes of this moment to `reader`, later and on the worker. It waits only while the pool is full.
-    pub fn copy(&self, memory: Memory, reader: Reader) -> Result<(), DeviceError> {
-        let taken = self.taken.lock();
-        if self.closed.load(Acquire) {
-            return Err(DeviceError::Exited);
-        }
+    pub fn copy(&'static self, memory: Memory, reader: Reader) -> Result<(), DeviceError> {
+        let runtime = Runtime::loaded()?;
+        let pool = self.cann_pool.get_or_init(|| self.pin(runtime)).as_ref().map_err(Clone::clone)?;
+        let _launching = self.begin_launching()?;
         match memory {
-            Memory::Device { stream, .. } if self.runtime.is_capturing(stream) => return Err(DeviceError::Capturing),
-            Memory::Device { start, length, .. } if self.runtime.is_known_to_overrun(start, length) => {
+            Memory::Device { stream, .. } if runtime.is_capturing(stream) => return Err(DeviceError::Capturing),
+            Memory::Device { start, length, .. } if runtime.is_known_to_overrun(start, length) => {
                 return Err(DeviceError::Overrun);
             }
             _ => {}
         }
-        let (mut reader, tensor_length) = (Some(reader), memory.len());
-        for offset in (0..tensor_length.max(1)).step_by(self.ring.largest_piece()) {
-            let length = self.ring.largest_piece().min(tensor_length - offset);
-            let place = self.ring.place(taken.get(), length);
-            self.wait_until(|| self.jobs.len() < MAX_JOBS && self.ring.is_free(&place, self.freed.load(Acquire)))?;
-            let address = self.pool + self.ring.offset(place.start);
-            // SAFETY: the place is inside the pool and free, and a `Memory` is readable.
-            let event = unsafe {
-                match memory {
-                    Memory::Host(bytes) => {
-                        (address as *mut u8).copy_from_nonoverlapping(bytes[offset..].as_ptr(), length);
-                        None
-                    }
-                    Memory::Device { start, stream, .. } => {
-                        Some(self.runtime.copy(address as *mut u8, start + offset, length, stream)?)
-                    }
+        // SAFETY: the place is inside the pool and free, and a `Memory` is readable.
+        self.in_pieces(pool, memory.len(), false, reader, |offset, address, length| unsafe {
+            let arrival = match memory {
+                Memory::Host(bytes) => {
+                    (address as *mut u8).copy_from_nonoverlapping(bytes[offset..].as_ptr(), length);
+                    Ok(Arrival::Already)
                 }
+                Memory::Device { start, stream, .. } => runtime
+                    .copy(address as *mut u8, start + offset, length, stream)
+                    .map(|event| Arrival::Event(runtime, event)),
             };
-            taken.set(place.end);
-            let (is_first, reader) = (offset == 0, reader.take_if(|_| offset + length == tensor_length));
-            let ring_end = place.end;
-            self.send(Job::Collect(Piece { address, length, ring_end, event, is_first, tensor_length, reader }));
+            arrival.map_err(|error| (error, Arrival::Already))
+        })
+    }
+
+    /// As [`copy`](Self::copy), for a parcel that `launch` sends.
+    pub fn receive(
+        &self,
+        pool: &'static Pool,
+        length: usize,
+        mut launch: impl FnMut(Order) -> Launched,
+        reader: Reader,
+    ) -> Result<(), DeviceError> {
+        let _launching = self.begin_launching()?;
+        self.in_pieces(pool, length, true, reader, |_, address, length| {
+            // SAFETY: the place has room for a mark, and is free.
+            unsafe { mark_at(address + length) }.store(0, Release);
+            let start = address - pool.address;
+            let launched = launch(Order { start, length, mark: start + length });
+            let arrival = if launched.mark { Arrival::Mark(address + length) } else { Arrival::Already };
+            if launched.bytes && launched.mark { Ok(arrival) } else { Err((DeviceError::Refused, arrival)) }
+        })
+    }
+
+    fn pin(&self, runtime: &Runtime) -> Result<Pool, DeviceError> {
+        extern "C" fn close() {
+            if let Some(backlog) = existing() {
+                backlog.closed.store(true, Release);
+                // A copy that another thread has begun gets into the backlog first.
+                let patience = backlog.limits.lock().patience;
+                drop(backlog.launching.try_lock_for(patience));
+            }
+            _ = settle();
+        }
+        let bytes = self.limits.lock().pinned_bytes;
+        let address = runtime.pin(Pool::size_for(bytes))? as usize;
+        runtime.settle_before_resets();
+        // SAFETY: the handler does not unwind, and the library is never unloaded. Registered this late, it runs
+        // before the runtime's own destructors do. The memory is new, and is never freed.
+        unsafe {
+            libc::atexit(close);
+            Ok(Pool::new(address, bytes))
+        }
+    }
+
+    fn begin_launching(&self) -> Result<impl Drop, DeviceError> {
+        let launching = self.launching.lock();
+        if self.closed.load(Acquire) { Err(DeviceError::Exited) } else { Ok(launching) }
+    }
+
+    /// `launch` is given a piece's offset, its address and its length. If it fails, it still says when the room is free.
+    fn in_pieces(
+        &self,
+        pool: &'static Pool,
+        tensor_length: usize,
+        is_marked: bool,
+        reader: Reader,
+        mut launch: impl FnMut(usize, usize, usize) -> Result<Arrival, (DeviceError, Arrival)>,
+    ) -> Result<(), DeviceError> {
+        let (mark_room, max_jobs) = if is_marked { (ALIGNMENT, MAX_MARKED_JOBS) } else { (0, MAX_JOBS) };
+        let (mut reader, largest) = (Some(reader), pool.ring.largest_piece() - mark_room);
+        for offset in (0..tensor_length.max(1)).step_by(largest) {
+            let length = largest.min(tensor_length - offset);
+            let place = pool.ring.place(pool.taken.load(Relaxed), length + mark_room);
+            self.wait_until(|| self.jobs.len() < max_jobs && pool.ring.is_free(&place, pool.freed.load(Acquire)))?;
+            pool.taken.store(place.end, Relaxed);
+            let address = pool.address + pool.ring.offset(place.start);
+            let (result, arrival) = match launch(offset, address, length) {
+                Ok(arrival) => (Ok(()), arrival),
+                Err((error, arrival)) => (Err(error), arrival),
+            };
+            let reader = reader.take_if(|_| result.is_ok() && offset + length == tensor_length);
+            let (is_first, ring_end) = (offset == 0, place.end);
+            self.send(Job::Collect(Piece {
+                pool,
+                address,
+                length,
+                ring_end,
+                arrival,
+                is_first,
+                tensor_length,
+                reader,
+            }));
+            result?;
         }
         Ok(())
     }
@@ -175,34 +223,11 @@ impl Backlog {
             }
             let (_, since) = *last_progress
                 .insert(last_progress.filter(|&(seen, _)| seen == done).unwrap_or_else(|| (done, Instant::now())));
-            if self.stalled_at.load(Acquire) == done || since.elapsed() > self.patience {
+            if self.stalled_at.load(Acquire) == done || since.elapsed() > self.limits.lock().patience {
                 self.stalled_at.store(done, Release);
                 return Err(DeviceError::Stalled);
             }
             _ = self.progress.1.recv_timeout(NAP);
-        }
-    }
-
-    /// `joined` holds the earlier pieces of a tensor that is too large for one.
-    fn collect(&self, piece: Piece, joined: &mut Result<Vec<u8>, DeviceError>) {
-        let arrived = piece.event.map_or(Ok(()), |event| self.runtime.wait(event));
-        // SAFETY: the copy has landed, and the place is not used again before `freed` has passed it.
-        let bytes = arrived.map(|()| unsafe { std::slice::from_raw_parts(piece.address as *const u8, piece.length) });
-        if piece.is_first {
-            if let Some(reader) = piece.reader {
-                return reader(bytes);
-            }
-            let mut whole = Vec::new();
-            let reserved = whole.try_reserve_exact(piece.tensor_length).map(|()| whole);
-            *joined = reserved.map_err(|_| DeviceError::Other("the host has too little memory for a tensor".into()));
-        }
-        match (bytes, &mut *joined) {
-            (Ok(bytes), Ok(whole)) => whole.extend_from_slice(bytes),
-            (Err(error), _) => *joined = Err(error),
-            (_, Err(_)) => {}
-        }
-        if let Some(reader) = piece.reader {
-            reader(std::mem::replace(joined, Ok(Vec::new())).as_deref().map_err(Clone::clone));
         }
     }
 }
@@ -212,13 +237,13 @@ fn serve(jobs: Receiver<Job>) {
     let mut joined = Ok(Vec::new());
     for job in jobs {
         let backlog = existing().expect("it sent the job");
-        let ring_end = if let Job::Collect(piece) = &job { piece.ring_end } else { 0 };
+        let room = if let Job::Collect(piece) = &job { Some((piece.pool, piece.ring_end)) } else { None };
         // A panic has been printed, and leaves a call without its value. The host must not wait for it for ever.
         _ = catch_unwind(AssertUnwindSafe(|| match job {
             Job::Run(job) => job(),
-            Job::Collect(piece) => backlog.collect(piece, &mut joined),
+            Job::Collect(piece) => piece.collect(&mut joined),
         }));
-        backlog.freed.fetch_max(ring_end, Release);
+        room.inspect(|(pool, ring_end)| _ = pool.freed.fetch_max(*ring_end, Release));
         backlog.done.fetch_add(1, Release);
         _ = backlog.progress.0.try_send(());
     }

@@ -1,16 +1,21 @@
-//! Reading tensors from an Ascend device without waiting for it.
+//! Reading tensors from a device without waiting for it.
 //!
 //! A copy goes onto the stream that the tensor is used on, so it sees the bytes of that moment whatever runs next.
 //! It lands in a ring of pinned memory, and one worker collects the copies in the order in which they were made.
+//! Hooks on CANN copy through its runtime. A framework launches the copies itself: see [`parcel`].
 
 pub(crate) mod backlog;
 pub mod library;
+pub mod parcel;
 mod per_process;
+mod piece;
+mod pool;
 mod ring;
 mod runtime;
 mod tensor;
 
 pub use per_process::PerProcess;
+pub use pool::Pool;
 pub use runtime::{Runtime, Stream};
 pub use tensor::{Located, Source};
 
@@ -27,6 +32,8 @@ pub enum DeviceError {
     Overrun,
     #[error("copies from the device did not arrive within \"device_timeout_s\"")]
     Stalled,
+    #[error("the device refused an operation")]
+    Refused,
     #[error("the program exited while tensors were still being recorded")]
     Exited,
     #[error("{0}")]

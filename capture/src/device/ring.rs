@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-const ALIGNMENT: usize = 64;
+pub const ALIGNMENT: usize = 64;
 
 /// Positions count bytes since the start, and never wrap.
 pub struct Ring {
@@ -11,7 +11,7 @@ pub struct Ring {
 
 impl Ring {
     pub fn new(bytes: usize) -> Self {
-        Self { capacity: bytes.max(1).next_multiple_of(2 * ALIGNMENT) }
+        Self { capacity: bytes.max(4 * ALIGNMENT).next_multiple_of(2 * ALIGNMENT) }
     }
 
     pub fn capacity(&self) -> usize {

@@ -26,6 +26,20 @@ impl Session {
         self.in_order(move |session| session.record(call, [], Some(Outcome::Returned)));
     }
 
+    /// As [`record`](Self::record). The tensors are read at once, and only the entry waits its turn.
+    pub fn record_host_in_order<'a>(
+        self: &Arc<Self>,
+        call: CallHandle,
+        values: impl IntoIterator<Item = Value<TensorView<'a>>>,
+        outcome: Option<Outcome>,
+    ) {
+        if backlog::busy().is_none() {
+            return self.record(call, values, outcome);
+        }
+        let values = self.in_step(|step| step.read(call, values, outcome));
+        self.in_order(move |session| session.in_step(|step| step.deliver(call, values, outcome)));
+    }
+
     /// The tensor may be changed or freed once this returns; on a device, by what comes later on its stream.
     pub fn record_in_order(
         self: &Arc<Self>,
@@ -55,7 +69,7 @@ impl Session {
     /// Lists a tensor that could not be read, and marks the step as incomplete.
     pub fn record_loss_in_order(self: &Arc<Self>, call: CallHandle, role: Role, slot: &str, why: DeviceError) {
         let Some(slot) = self.symbols().map(|symbols| symbols.intern(slot)) else { return };
-        let data = self.lost(&why);
+        let data = self.lost::<TensorView>(&why);
         self.in_order(move |session| session.record(call, [Value { role, slot, data }], None));
     }
 
@@ -65,16 +79,16 @@ impl Session {
             && self.in_step(|_| true)
             && let Err(error) = backlog::settle()
         {
-            self.lost(&error);
+            self.lost::<()>(&error);
         }
     }
 
-    fn lost(&self, why: &DeviceError) -> Data<TensorView<'static>> {
+    pub(super) fn lost<C>(&self, why: &DeviceError) -> Data<C> {
         self.add_gap(&format!("tensors were not read: {why}"));
         Data::Unreadable(self.symbols.intern(&why.to_string()))
     }
 
-    fn in_order(self: &Arc<Self>, work: impl FnOnce(&Session) + Send + 'static) {
+    pub(super) fn in_order(self: &Arc<Self>, work: impl FnOnce(&Session) + Send + 'static) {
         match backlog::busy() {
             Some(backlog) => {
                 let session = self.clone();

@@ -14,13 +14,13 @@ use crate::element::{CACHE_LINE, Float, Number, Vector, for_each_pair};
 
 const PREFETCH_DISTANCE: usize = 4096;
 
-struct Moments<F> {
-    min: f64,
-    max: f64,
-    sum: f64,
-    squares: f64,
+pub struct Moments<F> {
+    pub min: f64,
+    pub max: f64,
+    pub sum: f64,
+    pub squares: f64,
     /// Bucket `i` is the sum of entries `i` and `i + BUCKETS`, so that a rotation is an offset.
-    unwrapped: [F; 2 * BUCKETS],
+    pub unwrapped: [F; 2 * BUCKETS],
 }
 
 /// Adds the block with the given index, which may be short if it is the last, to `totals`.
@@ -175,7 +175,7 @@ fn moments<F: Float, S: Simd>(simd: S, source: impl Source<Float = F>, runs: usi
 }
 
 #[inline(always)]
-fn accumulate<F: Float, S: Simd>(simd: S, totals: &mut Totals, index: usize, moments: &Moments<F>, scale: f64) {
+pub fn accumulate<F: Float, S: Simd>(simd: S, totals: &mut Totals, index: usize, moments: &Moments<F>, scale: f64) {
     totals.sum += moments.sum * scale;
     if scale == 1.0 {
         totals.squares += moments.squares;

@@ -43,9 +43,15 @@ pub fn share(bytes: &[u8], offset: usize) -> u64 {
             padded[..rest.len()].copy_from_slice(rest);
             sum = sum.wrapping_add(keyed(padded, HASH_KEYS.0[pairs.len()]));
         }
-        total = total.wrapping_add(mix(sum ^ random(Stream::HashPage, offset / PAGE + index)));
+        total = total.wrapping_add(of_page(sum, offset / PAGE + index));
     }
     total
+}
+
+/// The share of the page with this keyed sum.
+#[inline(always)]
+pub fn of_page(sum: u64, index: usize) -> u64 {
+    mix(sum ^ random(Stream::HashPage, index))
 }
 
 /// 32-bit words, not 64: modulo 2^64, two flipped top bits would cancel.

@@ -5,6 +5,7 @@
 mod block;
 mod hash;
 mod keys;
+pub mod reduction;
 mod sketch;
 
 use std::cell::RefCell;

@@ -1,4 +1,5 @@
-"""The extension in `hooks/torch`. Each method returns once the tensors that it was given have been read."""
+"""The extension in `hooks/torch`. Each method returns once the tensors that it was given have been read,
+or their reading is on their device's stream."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -8,6 +9,11 @@ import torch
 from tensortap._native import Identity, Session
 
 VERSION: str
+
+def device_constants() -> dict[str, Any]:
+    """The signs, keys and sizes of the format that a device needs."""
+
+def is_plain_npu_format(format: int) -> bool: ...
 
 class Region:
     """The part of the autograd graph that a call is making."""

@@ -59,7 +59,7 @@ pub fn watch(
     if !walk.kinks.is_empty() {
         let mut batch = Batch::new(tap.get(), call, Role::Attribute);
         batch.add(Slot::Name("kinks"), &PyString::new(tap.py(), &walk.kinks.join(" ")))?;
-        batch.send(None);
+        batch.send(None)?;
     }
     let mut hooked = Vec::new();
     // If the call reads its own output, that gradient is partly the call's own work.
@@ -318,6 +318,5 @@ fn record(
     }
     let mut batch = Batch::new(tap, call, role);
     batch.add_tensor(slot, &grad, layout)?;
-    batch.send(None);
-    Ok(())
+    batch.send(None)
 }

@@ -5,6 +5,7 @@
 
 mod gradients;
 mod graph;
+mod parcel;
 mod session;
 mod tap;
 mod tensor;
@@ -17,7 +18,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[pyo3::pymodule]
 mod _tap {
     #[pymodule_export]
-    use crate::{graph::Region, tap::Tap};
+    use crate::{graph::Region, parcel::device_constants, parcel::is_plain_npu_format, tap::Tap};
     #[pymodule_export]
     const VERSION: &str = tensortap_capture::wire::VERSION;
 }

@@ -52,6 +52,10 @@ pub struct Tap {
     pub(crate) positions: [TextId; INTERNED_POSITIONS],
     pub(crate) next_sequence: Py<PyAny>,
     pub(crate) incomplete: Mutex<Vec<Arc<Share>>>,
+    pub(crate) transfer: Py<PyModule>,
+    pub(crate) pinned_bytes: usize,
+    /// Whether the config sends host tensors the way of a device's.
+    pub(crate) is_cpu_a_device: bool,
     uncommon: Py<PyModule>,
     active: AtomicBool,
     kinks: Mutex<Kinks>,
@@ -61,13 +65,17 @@ pub struct Tap {
 impl Tap {
     #[new]
     fn new(session: Bound<PyAny>) -> PyResult<Self> {
-        let (py, session) = (session.py(), Session::of(session)?);
+        let (py, settings) = (session.py(), session.call_method0("settings")?);
+        let session = Session::of(session)?;
         Ok(Self {
             positions: std::array::from_fn(|position| session.intern(&position.to_string())),
             session,
             torch: Torch::import(py)?,
             next_sequence: py.import("torch._C._autograd")?.getattr("_get_sequence_nr")?.unbind(),
             incomplete: Mutex::default(),
+            transfer: py.import("tensortap.pytorch.transfer")?.unbind(),
+            pinned_bytes: settings.get_item("pinned_bytes")?.extract()?,
+            is_cpu_a_device: settings.get_item("device_route")?.ne("auto")?,
             uncommon: py.import("tensortap.pytorch.uncommon")?.unbind(),
             active: AtomicBool::new(false),
             kinks: Mutex::default(),
@@ -116,8 +124,7 @@ impl Tap {
                 Err(_) => batch.add_named(&PyDict::from_sequence(&named.call_method0("items")?)?, |_| false)?,
             }
         }
-        batch.send([None, Some(Outcome::Returned), Some(Outcome::Raised)][outcome]);
-        Ok(())
+        batch.send([None, Some(Outcome::Returned), Some(Outcome::Raised)][outcome])
     }
 
     /// Bit `n` of `unread` leaves out the `n`th argument.
@@ -139,8 +146,7 @@ impl Tap {
         kwargs
             .map(|kwargs| batch.add_named(kwargs, |name| unread_keywords.iter().any(|unread| unread == name)))
             .transpose()?;
-        batch.send(is_last.then_some(Outcome::Returned));
-        Ok(())
+        batch.send(is_last.then_some(Outcome::Returned))
     }
 
     fn enter(
@@ -157,7 +163,7 @@ impl Tap {
             (builds_graph && (call.wants(Role::GradOutput) || call.wants(Role::GradInput))).then(Vec::new);
         batch.add_results(args)?;
         batch.add_named(kwargs, |_| false)?;
-        batch.send(None);
+        batch.send(None)?;
         batch.differentiable.map(|inputs| Region::new(self, py, inputs, outer.as_deref())).transpose()
     }
 
@@ -172,7 +178,7 @@ impl Tap {
         let mut batch = Batch::new(this.get(), CallHandle(call), Role::Output);
         batch.differentiable = region.is_some().then(Vec::new);
         batch.add_results(result)?;
-        batch.send(Some(Outcome::Returned));
+        batch.send(Some(Outcome::Returned))?;
         match (region, batch.differentiable) {
             (Some(region), Some(outputs)) => {
                 gradients::watch(this, CallHandle(call), &region, outer.as_deref_mut(), outputs)

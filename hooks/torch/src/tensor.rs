@@ -6,7 +6,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple, PyType};
 use tensortap_capture::wire::RawTensor;
-use tensortap_format::DType;
+use tensortap_format::{DType, Shape};
 
 /// What is looked up in torch once.
 pub struct Torch {
@@ -52,17 +52,13 @@ impl Torch {
 pub fn locate<'py>(tensor: &Bound<'py, PyAny>, dtype: DType) -> PyResult<(RawTensor, Bound<'py, PyAny>)> {
     let py = tensor.py();
     let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
-    let (shape, strides) = (tensor.getattr(intern!(py, "shape"))?, tensor.call_method0(intern!(py, "stride"))?);
+    let strides = tensor.call_method0(intern!(py, "stride"))?;
     let raw = RawTensor {
         allocation_start: storage.call_method0(intern!(py, "data_ptr"))?.extract()?,
         allocation_bytes: storage.call_method0(intern!(py, "nbytes"))?.extract()?,
         offset: tensor.call_method0(intern!(py, "storage_offset"))?.extract()?,
         dtype,
-        shape: shape
-            .cast::<PyTuple>()?
-            .iter_borrowed()
-            .map(|length| length.extract::<u64>())
-            .collect::<PyResult<_>>()?,
+        shape: shape_of(tensor)?,
         strides: strides
             .cast::<PyTuple>()?
             .iter_borrowed()
@@ -70,6 +66,11 @@ pub fn locate<'py>(tensor: &Bound<'py, PyAny>, dtype: DType) -> PyResult<(RawTen
             .collect::<PyResult<_>>()?,
     };
     Ok((raw, storage))
+}
+
+pub fn shape_of(tensor: &Bound<PyAny>) -> PyResult<Shape> {
+    let shape = tensor.getattr(intern!(tensor.py(), "shape"))?;
+    shape.cast::<PyTuple>()?.iter_borrowed().map(|length| length.extract::<u64>()).collect()
 }
 
 /// Names an allocation. Its address would not do, since addresses are reused. Torch keeps a storage's

@@ -4,14 +4,18 @@
 
 use std::fmt::Write;
 
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBool, PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use tensortap_capture::CallHandle;
+use tensortap_capture::device::parcel::DeviceTensor;
 use tensortap_capture::wire::{self, RawTensor};
+use tensortap_format::DType;
 use tensortap_format::entry::{Data, Outcome, Role, TensorTraits, TextId, Value};
 
+use crate::parcel::Parcel;
 use crate::tap::Tap;
-use crate::tensor::{locate, requires_grad, storage_number};
+use crate::tensor::{locate, requires_grad, shape_of, storage_number};
 
 const MAX_DEPTH: usize = 16;
 /// A longer list of numbers is data, and is recorded as a tensor.
@@ -41,6 +45,8 @@ pub struct Batch<'a, 'py> {
     bytes: Vec<u8>,
     /// The storages that `bytes` points into.
     held: Vec<Bound<'py, PyAny>>,
+    /// Takes the place of `bytes` from a device tensor on, until a host tensor comes.
+    parcel: Option<Parcel<'py>>,
     /// The containers that are being opened, to tell a cycle.
     within: Vec<usize>,
     /// If set, it collects the tensors that require a gradient.
@@ -49,15 +55,17 @@ pub struct Batch<'a, 'py> {
 
 impl<'a, 'py> Batch<'a, 'py> {
     pub fn new(tap: &'a Tap, call: CallHandle, role: Role) -> Self {
-        Self { tap, call, role, bytes: Vec::new(), held: Vec::new(), within: Vec::new(), differentiable: None }
+        let (bytes, held, within) = Default::default();
+        Self { tap, call, role, bytes, held, parcel: None, within, differentiable: None }
     }
 
     pub fn is_idle(&self) -> bool {
         !self.call.wants(self.role) && self.differentiable.is_none()
     }
 
-    /// Returns once the tensors have been read.
-    pub fn send(&mut self, outcome: Option<Outcome>) {
+    /// Returns once the tensors have been read, or their reading is on the device's stream.
+    pub fn send(&mut self, outcome: Option<Outcome>) -> PyResult<()> {
+        let sent = self.send_parcel();
         if outcome.is_some() || !self.bytes.is_empty() {
             // SAFETY: `held` keeps each allocation alive. Nothing has resized one since it was described:
             // the batch is sent before any Python code of ours or the program's could run.
@@ -65,6 +73,11 @@ impl<'a, 'py> Batch<'a, 'py> {
         }
         self.bytes.clear();
         self.held.clear();
+        sent
+    }
+
+    fn send_parcel(&mut self) -> PyResult<()> {
+        self.parcel.take().map_or(Ok(()), |parcel| parcel.send(self.tap, self.call))
     }
 
     pub fn add_named(&mut self, named: &Bound<'py, PyDict>, is_left_out: impl Fn(&str) -> bool) -> PyResult<()> {
@@ -123,35 +136,64 @@ impl<'a, 'py> Batch<'a, 'py> {
         if !self.call.wants(self.role) {
             return Ok(());
         }
-        let dtype = if tap.torch.is_plain(tensor) { tap.torch.direct_dtype(tensor)? } else { None };
+        let dtype =
+            if tap.torch.is_plain(tensor) && !tap.is_cpu_a_device { tap.torch.direct_dtype(tensor)? } else { None };
+        if dtype.is_some() {
+            self.send_parcel()?;
+        }
         if let Some(Ok((raw, storage))) = dtype.map(|dtype| locate(tensor, dtype)) {
             let traits = TensorTraits { storage: storage_number(&storage)?, requires_grad, layout };
             self.held.push(storage);
             self.put(slot, Data::Tensor(raw, traits));
             return Ok(());
         }
-        self.send(None);
-        let (copy, note, original): (Option<Bound<PyAny>>, String, Option<Bound<PyAny>>) =
-            tap.uncommon(tensor.py()).call_method1("on_host", (tensor,))?.extract()?;
+        if !self.bytes.is_empty() {
+            self.send(None)?;
+        }
+        let py = tensor.py();
+        let (dense, note, original): (Option<Bound<PyAny>>, String, Option<Bound<PyAny>>) =
+            tap.uncommon(py).call_method1(intern!(py, "dense"), (tensor, &tap.session.owner))?.extract()?;
         let note = tap.session.intern(&note);
-        let dtype =
-            copy.as_ref().map(|copy| copy.getattr("dtype")).transpose()?.and_then(|dtype| tap.torch.dtype(&dtype));
-        let Some((copy, dtype)) = copy.zip(dtype) else {
+        let dtype = dense.as_ref().map(|dense| dense.getattr(intern!(py, "dtype"))).transpose()?;
+        let Some((dense, dtype)) = dense.zip(dtype.and_then(|dtype| tap.torch.dtype(&dtype))) else {
             self.put(slot, Data::Unreadable(note));
             return Ok(());
         };
-        let storage = original.map_or(Ok(0), |storage| storage_number(&storage))?;
-        let (raw, held) = locate(&copy, dtype)?;
-        self.held.push(held);
-        self.put(
-            slot,
-            Data::Tensor(
-                raw,
-                TensorTraits { storage, requires_grad, layout: if layout == TextId(0) { note } else { layout } },
-            ),
-        );
+        let storage = original.as_ref().map_or(Ok(0), storage_number)?;
+        let traits = TensorTraits { storage, requires_grad, layout: if layout == TextId(0) { note } else { layout } };
+        if tap.is_cpu_a_device || !dense.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+            let own_storage = dense.call_method0(intern!(py, "untyped_storage"))?;
+            self.add_to_parcel(slot, dense, dtype, traits)?;
+            if original.is_some_and(|original| original.is(own_storage)) {
+                return Ok(());
+            }
+        } else {
+            self.send_parcel()?;
+            let (raw, held) = locate(&dense, dtype)?;
+            self.held.push(held);
+            self.put(slot, Data::Tensor(raw, traits));
+        }
         // At once, so that only one copy is alive at a time.
-        self.send(None);
+        self.send(None)
+    }
+
+    fn add_to_parcel(
+        &mut self,
+        slot: TextId,
+        tensor: Bound<'py, PyAny>,
+        dtype: DType,
+        traits: TensorTraits,
+    ) -> PyResult<()> {
+        let (py, policy) = (tensor.py(), self.tap.session.device_policy(self.call, self.role));
+        let device = tensor.getattr(intern!(py, "device"))?;
+        // The hash multiplies 64-bit integers, at which other devices may be slow.
+        let hashes_cheaply = tensor.getattr(intern!(py, "is_cuda"))?.is_truthy()?;
+        let plan = DeviceTensor::planned(dtype, shape_of(&tensor)?, policy, hashes_cheaply);
+        if !self.parcel.as_ref().map_or(Ok(true), |parcel| parcel.takes(&device, &plan))? {
+            self.send_parcel()?;
+        }
+        let value = Value { role: self.role, slot, data: Data::Tensor(plan, traits) };
+        self.parcel.get_or_insert_with(|| Parcel::new(device)).put(&value, Some(tensor));
         Ok(())
     }
 
@@ -183,7 +225,7 @@ impl<'a, 'py> Batch<'a, 'py> {
                 self.put(self.intern(slot), Data::Text(self.tap.session.intern(&(text + "]"))));
             }
             _ => {
-                self.send(None);
+                self.send(None)?;
                 let opened: Vec<(String, Bound<PyAny>)> =
                     self.tap.uncommon(value.py()).call_method1("opened", (value,))?.extract()?;
                 opened.iter().try_for_each(|(suffix, item)| self.add(Slot::Name(&format!("{slot}{suffix}")), item))?;
@@ -202,6 +244,10 @@ impl<'a, 'py> Batch<'a, 'py> {
     }
 
     fn put(&mut self, slot: TextId, data: Data<RawTensor>) {
+        if let Some(parcel) = &mut self.parcel {
+            let data = data.map_content(|_| unreachable!("the parcel is sent before a host tensor is put"));
+            return parcel.put(&Value { role: self.role, slot, data }, None);
+        }
         self.bytes.reserve(128);
         wire::put_value(&Value { role: self.role, slot, data }, &mut self.bytes);
     }

@@ -24,6 +24,7 @@ from tensortap._native import ATTRIBUTE, COLLECTIVE, INPUT, OUTPUT, RAISED, RETU
 from tensortap.pytorch.context import Context
 from tensortap.pytorch.origins import Origins
 from tensortap.pytorch.patch import patched
+from tensortap.pytorch.uncommon import current_stream, is_capturing_graph, unobserved
 
 # For each operator: its name in torch.distributed, and the positions of the arguments that it sends and receives.
 _OPERATORS: dict[str, tuple[str, int | None, int | None]] = {
@@ -115,6 +116,9 @@ class Collectives:
         self._finish_where(lambda pending: pending.work is not None and pending.work.is_completed())
 
     def end_step(self) -> None:
+        if self._pending:
+            # The host runs ahead of a device, which must catch up before it can tell what has completed.
+            self._context.session.flush()
         self.poll()
         while self._pending:
             call, _ = self._pending.popitem()
@@ -199,6 +203,7 @@ class Collectives:
                     message = self._message(*pending.from_anyone, "recv", pending.work._source_rank())
                     self._context.tap.send(pending.call, ATTRIBUTE, message)
                 self._context.tap.send(pending.call, OUTPUT, pending.results, RETURNED)
+                _keep_until_read(pending.results)
             finally:
                 self._pending.pop(pending.call, None)
 
@@ -236,6 +241,14 @@ def _register_kernels() -> list[torch.library.Library]:
     for short in filter(functools.partial(hasattr, torch.ops._c10d_functional), ("wait_tensor", "wait_tensors")):
         functional.impl(short, wait(getattr(torch.ops._c10d_functional, short).default), _KEY.name, with_keyset=True)
     return [c10d, functional]
+
+
+def _keep_until_read(results: dict[str, Tensor]) -> None:
+    """The program may never use them on this stream, and the stream that they were made on would reuse their memory."""
+    for tensor in results.values():
+        if (stream := current_stream(tensor.device)) is not None and not is_capturing_graph(tensor.device.type):
+            with unobserved():
+                tensor.record_stream(stream)
 
 
 def _caller() -> FrameType | None:

@@ -1,10 +1,22 @@
-"""What level L2 needs of torch_npu. The operators themselves are recorded by the library."""
+"""What is peculiar to torch_npu."""
 
 import torch
 
+from tensortap._tap import is_plain_npu_format
+
+_ND = 2
+
+
+def in_logical_order(tensor: torch.Tensor) -> torch.Tensor:
+    """A private format such as FRACTAL_NZ is tiled and padded, so its memory can be neither sliced nor viewed."""
+    if tensor.device.type != "npu" or is_plain_npu_format(torch.ops.npu.get_npu_format(tensor)):
+        return tensor
+    plain: torch.Tensor = torch.ops.npu.npu_format_cast(tensor, _ND)
+    return plain
+
 
 def drain_task_queue() -> None:
-    """torch_npu launches from a thread of its own, so operators could land on the wrong side of a start or stop."""
+    """For level L2. torch_npu launches from its own thread, so operators could land beyond a start or stop."""
     npu = getattr(torch, "npu", None)
     if npu is not None and npu.is_initialized():
         # Waiting would break a graph that is being captured. Older releases cannot capture.

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 
 from tensortap._native import PARAMETER_GRAD
 from tensortap.pytorch.context import Context, Scope
-from tensortap.pytorch.uncommon import unobserved
+from tensortap.pytorch.uncommon import refuse_in_graph, unobserved
 
 # For each module that holds a parameter: its latest call, that call's stack, and its name for the parameter.
 Readers = dict[int, tuple[int, int, str]]
@@ -64,5 +64,6 @@ def _with_main_grad(parameter: Any) -> object:
         return parameter.grad
     if parameter.grad is None or getattr(parameter, "grad_added_to_main_grad", False):
         return parameter.main_grad
+    refuse_in_graph(parameter.grad)
     with unobserved():
         return parameter.main_grad + parameter.grad

@@ -12,12 +12,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tensortap._native import Session
+
 _SPELLED = (torch.dtype, torch.memory_format, torch.layout, complex, slice)
 _RECORDED_FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 
 
 class Unreadable(Exception):
     """A tensor has no numbers to read; the message says why."""
+
+
+class InGraph(Unreadable):
+    def __init__(self) -> None:
+        super().__init__("a device graph was being captured")
+
+
+def refuse_in_graph(tensor: Tensor) -> None:
+    """Whatever was launched now would become part of the graph, and run at each replay."""
+    if not tensor.is_cpu and is_capturing_graph(tensor.device.type):
+        raise InGraph
 
 
 @contextlib.contextmanager
@@ -58,11 +71,13 @@ def is_reshape(view: Tensor, base: Tensor) -> bool:
 
 
 def reshaped(tensor: Tensor, shape: torch.Size) -> Tensor:
+    refuse_in_graph(tensor)
     with unobserved():
         return tensor.reshape(shape)
 
 
 def added(total: Tensor, part: Tensor) -> Tensor:
+    refuse_in_graph(total)
     # The cheapest guard will do in an ordinary backward, where this runs for most modules.
     with unobserved() if torch.is_grad_enabled() else torch._C._DisableTorchDispatch():
         return part + total if total.is_sparse else total + part
@@ -103,23 +118,24 @@ def _mesh_ranks(mesh: Any) -> str:
         return str(mesh.mesh.tolist())
 
 
-def on_host(tensor: Tensor) -> tuple[Tensor | None, str, torch.UntypedStorage | None]:
-    """A dense CPU tensor with the same numbers, its layout note and the original's storage; or None, and why."""
+def dense(tensor: Tensor, session: Session) -> tuple[Tensor | None, str, torch.UntypedStorage | None]:
+    """A strided tensor with the same numbers, its layout note and the original's storage; or None, and why."""
     try:
-        return _on_host(tensor)
+        return _dense(tensor)
     except (Unreadable, RuntimeError) as error:
+        if isinstance(error, InGraph):
+            session.add_gap(f"tensors were not read: {error}; run eagerly to record them")
         return None, str(error).partition("\n")[0], None
 
 
-def _on_host(tensor: Tensor) -> tuple[Tensor, str, torch.UntypedStorage | None]:
+def _dense(tensor: Tensor) -> tuple[Tensor, str, torch.UntypedStorage | None]:
     tensor, layout = unwrapped(tensor)
     with unobserved():
         if tensor.is_meta:
             raise Unreadable("it is on the meta device")
         if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor):
             raise Unreadable("it is inside a function transform")
-        if not tensor.is_cpu and is_capturing_graph(tensor.device.type):
-            raise Unreadable("a device graph was being captured")
+        refuse_in_graph(tensor)
         storage = None
         if tensor.is_nested:
             tensor, layout = torch.cat([part.flatten() for part in tensor.unbind()]), "nested"
@@ -133,14 +149,20 @@ def _on_host(tensor: Tensor) -> tuple[Tensor, str, torch.UntypedStorage | None]:
             storage = tensor.untyped_storage()
             if tensor._is_zerotensor():
                 tensor = torch.zeros(tensor.shape, dtype=tensor.dtype, device="cpu")
-            elif not tensor.is_cpu and tensor.numel() and not storage.nbytes():
+            elif tensor.numel() and not storage.nbytes():
                 raise Unreadable("it has no memory, or its memory was freed")
         name = str(tensor.dtype)
         if name.startswith("torch.float8") and tensor.dtype not in _RECORDED_FLOAT8:
             tensor, layout = tensor.float(), name
         elif name.startswith(("torch.float4", "torch.bits")):
             tensor, layout = tensor.contiguous().view(torch.uint8), name
-        return tensor.cpu().resolve_conj().resolve_neg().as_subclass(Tensor), layout, storage
+        return tensor.resolve_conj().resolve_neg().as_subclass(Tensor), layout, storage
+
+
+def current_stream(device: torch.device) -> Any:
+    """None for a device without streams."""
+    current = getattr(getattr(torch, device.type, None), "current_stream", None)
+    return current(device) if current and device.type != "cpu" else None
 
 
 def is_capturing_graph(device: str) -> bool:
