@@ -3,13 +3,14 @@
 use tensortap_format::entry::Content;
 
 use super::place::hashed;
+use crate::model::likeness;
 
 /// Kernels that add in a changing order differ by this much at least.
 const LEAST_TOLERANCE: f64 = 1e-5;
 
 #[derive(Clone, Copy, Default)]
 pub struct Fingerprint {
-    /// Equal for equal tensors. Without a hash in the dump, it is of the statistics.
+    /// Equal for equal tensors. Without a hash in the dump, it is of the sketch or the statistics.
     pub identity: u64,
     pub is_exact: bool,
     pub elements: u64,
@@ -56,7 +57,7 @@ impl Fingerprint {
 
 pub fn identity(content: &Content) -> u64 {
     let summary = &content.summary;
-    summary.hash.unwrap_or_else(|| {
+    likeness(summary).unwrap_or_else(|| {
         let statistics = [summary.min, summary.max, summary.mean, summary.norm].map(f64::to_bits);
         hashed((statistics, summary.nan, summary.pos_inf, summary.neg_inf, content.checksum))
     })

@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use tensortap_format::entry::{Kind, Phase, Role};
 
 use super::operators::pair_in_order;
-use crate::model::{CallIx, Trace};
+use crate::model::{CallIx, Trace, likeness};
 
 pub struct Originals(HashMap<CallIx, CallIx>);
 
@@ -15,7 +15,7 @@ impl Originals {
             return Self(originals);
         }
         let first_input =
-            |call| trace.values_of(call, Role::Input).find_map(|value| trace[value].content()?.summary.hash);
+            |call| trace.values_of(call, Role::Input).find_map(|value| likeness(&trace[value].content()?.summary));
         let (mut by_input, mut by_name) = (HashMap::default(), HashMap::default());
         for index in trace.call_indices().filter(|&call| trace[call].is_boundary()) {
             let name = (&trace[index].name, &trace[index].class);

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, Hash, Hasher};
 use foldhash::fast::FixedState;
 use tensortap_format::entry::Role;
 
-use crate::model::{CallIx, Datum, Trace};
+use crate::model::{CallIx, Datum, Trace, likeness};
 
 /// Which traits of a call go into its key.
 #[derive(Clone, Copy, Default)]
@@ -25,7 +25,7 @@ pub fn signature(trace: &Trace, index: CallIx, name: &str, traits: Traits) -> u6
             Datum::Tensor(tensor) => {
                 let content = &tensor.numbers.content;
                 traits.shapes.then_some(&content.shape).hash(&mut hasher);
-                content.summary.hash.filter(|_| traits.input_hashes).hash(&mut hasher);
+                traits.input_hashes.then(|| likeness(&content.summary)).hash(&mut hasher);
             }
             Datum::Int(number) if traits.scalars => number.hash(&mut hasher),
             Datum::Float(number) if traits.scalars => number.to_bits().hash(&mut hasher),

@@ -1,6 +1,7 @@
 //! The one model of a run that every reader yields, and that everything after the readers works on.
 
 mod flow;
+mod likeness;
 mod record;
 mod spelling;
 mod stack;
@@ -14,6 +15,7 @@ use tensortap_format::entry::{Content, Header, Kind, Outcome, Phase, Role};
 use tensortap_format::{DType, RecordName, Section};
 
 pub use flow::Flow;
+pub use likeness::likeness;
 pub use record::Record;
 use spelling::Spellings;
 pub use stack::{Frame, Stack};

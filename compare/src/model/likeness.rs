@@ -1,0 +1,15 @@
+//! Telling the tensors of one run apart where a device left their hashes out.
+
+use std::hash::BuildHasher;
+
+use foldhash::quality::FixedState;
+use tensortap_format::summary::Summary;
+
+/// The hash, or else one of the sketch. That is equal for equal tensors only if one kind of device summed both, and
+/// may miss a change in the last bits, so it can pair calls and never proves that two tensors are identical.
+pub fn likeness(summary: &Summary) -> Option<u64> {
+    summary.hash.or_else(|| {
+        let buckets = summary.sketch.as_ref()?.buckets().map(f64::to_bits);
+        Some(FixedState::default().hash_one((buckets, summary.nan, summary.pos_inf, summary.neg_inf)))
+    })
+}
