@@ -7,6 +7,7 @@ which a process can do only once.
 
 import collections
 import contextlib
+import functools
 import threading
 import time
 import types
@@ -17,7 +18,9 @@ from torch.utils.backend_registration import _DummyBackendModule, _setup_private
 
 aten = torch.ops.aten
 FRACTAL_NZ, ND = 29, 2
-SYNCHRONISING = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_unique2", "index"}
+# torch_npu has a kernel for each. Any other fails here, and so all that wait for the device, such as `nonzero`.
+OPERATORS = """amax amin bitwise_and bitwise_and_ cat clamp_ div_ fill_ index_select maximum mul mul_ nan_to_num
+    nan_to_num_ neg sub sum add_ addmm mm relu_ threshold_backward"""
 faults, launched, refused = [], [], set()
 streams = collections.defaultdict(collections.deque)
 state = types.SimpleNamespace(stream="default", is_capturing=False, bytes=0, peak=0)
@@ -112,11 +115,14 @@ class Allocation:
 def empty_strided(size, stride, dtype=None, **_):
     like = torch.empty_strided(size, stride, dtype=dtype, device="meta")
     length = like.untyped_storage().nbytes()
-    flat = torch._C._acc.create_empty_tensor((length // like.element_size(),), like.dtype)
-    storage = flat.untyped_storage()
+    made = torch._C._acc.create_empty_tensor((0,), like.dtype)
+    # Nothing can be read at this address.
+    storage = torch._C._construct_storage_from_data_pointer(64, made.device, length)
+    as_on_host(aten.set_.source_Storage_storage_offset)(made, storage, 0, size, stride)
+    storage = made.untyped_storage()
     storage.twin, storage.format = torch.zeros(length, dtype=torch.uint8).untyped_storage(), ND
     storage.allocation = Allocation(length)
-    return as_on_host(aten.as_strided.default)(flat, size, stride, 0)
+    return made
 
 
 def empty(size, dtype=None, **_):
@@ -147,8 +153,6 @@ def copy_(to, source, non_blocking=False):
 
 def any_other(operator, *args, **kwargs):
     name = operator.overloadpacket.__name__
-    if name in SYNCHRONISING:
-        fault(name)
     if any(leaf.dtype == torch.float64 and leaf.dim() for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor)):
         fault(f"{name} in float64")
     twins, named_twins = tree_map(twin, (args, kwargs))
@@ -189,15 +193,16 @@ def empty_on_host(*args, pin_memory=False, own=torch.empty, **kwargs):
 _setup_privateuseone_for_python_backend("npu", Module())
 # A backend in Python cannot give torch an allocator of pinned memory.
 torch.empty, torch.Tensor.pin_memory = empty_on_host, lambda tensor: page_locked(tensor.clone())
-rest, kernels, own = (torch.library.Library(*name) for name in (("_", "IMPL"), ("aten", "IMPL"), ("npu", "DEF")))
-rest.fallback(any_other, "PrivateUse1")
+kernels, own = torch.library.Library("aten", "IMPL"), torch.library.Library("npu", "DEF")
 for view in (aten.as_strided.default, aten.view.default, aten._reshape_alias.default):
     kernels.impl(view, as_on_host(view), "PrivateUse1")
 for name, kernel in {"empty.memory_format": empty, "empty_strided": empty_strided, "copy_": copy_}.items():
     kernels.impl(name, kernel, "PrivateUse1")
-# Torch would run these through their `out` forms on a result that it resizes; torch_npu has kernels for them.
-for operator in (aten.nan_to_num.default, aten.index_select.default):
-    kernels.impl(operator, lambda *args, operator=operator, **named: any_other(operator, *args, **named), "PrivateUse1")
+for packet in (getattr(aten, name) for name in OPERATORS.split()):
+    for operator in (getattr(packet, overload) for overload in packet.overloads()):
+        if torch._C._dispatch_has_kernel(operator.name()) and not operator._can_decompose():
+            kernels.impl(operator, functools.partial(any_other, operator), "PrivateUse1")
+kernels.impl("_local_scalar_dense", lambda tensor: fault("a number was read back"), "PrivateUse1")
 own.define("get_npu_format(Tensor self) -> int")
 own.define("npu_format_cast(Tensor self, int acl_format) -> Tensor")
 own.impl("get_npu_format", lambda tensor: tensor.untyped_storage().format, "PrivateUse1")

@@ -176,7 +176,6 @@ def launches_and_memory_are_as_documented():
 
 
 def main():
-    failed = False
     for run in CASES:
         try:
             device.launched.clear()
@@ -185,9 +184,7 @@ def main():
             assert not device.faults, device.faults
         except Exception:
             traceback.print_exc()
-            failed = True
-    if failed:
-        os._exit(1)
+            os._exit(1)
     # Last, the device hangs for good, and the program ends with its step open.
     capture = tensortap.capture(None, "hung", level="debug", device_timeout_s=0.2)
     capture.__enter__().save(to_device(normal(10)), "x", save_backward=False)
