@@ -17,3 +17,7 @@ mod share;
 mod verdict;
 
 use error::{Error, Result};
+
+/// Readers make millions of small allocations, on several threads.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

@@ -1,6 +1,7 @@
 //! Answers and rows as people and other programs read them.
 
 pub mod advice;
+pub mod atb;
 pub mod cells;
 mod columns;
 pub mod csv;
