@@ -41,6 +41,7 @@ pub struct OpenStep {
     first_call: CallId,
     calls: Mutex<Calls>,
     storing: Mutex<Storing>,
+    gaps: Mutex<HashSet<String>>,
 }
 
 struct Calls {
@@ -87,7 +88,8 @@ impl OpenStep {
         let is_token = course.tokens().is_some();
         let storing = Storing { sent, parameter_storages: HashSet::default(), inputs_are_weights: is_token };
         let first_call = if is_token { CallId(1) } else { next_call };
-        Self { config, writer, symbols, memo, first_call, calls: Mutex::new(calls), storing: Mutex::new(storing) }
+        let (calls, storing) = (Mutex::new(calls), Mutex::new(storing));
+        Self { config, writer, symbols, memo, first_call, calls, storing, gaps: Mutex::default() }
     }
 
     pub fn end(self) -> EndedStep {
@@ -247,6 +249,13 @@ impl OpenStep {
             Arc::make_mut(&mut content).payload = Some(payload);
         }
         content
+    }
+
+    /// For a cause that may strike every tensor.
+    pub fn add_gap_once(&self, why: String) {
+        if self.gaps.lock().insert(why.clone()) {
+            self.writer.send(Message::Entry(Entry::Gap(why)));
+        }
     }
 
     fn tell_of_stale_call(&self, call: CallHandle) {

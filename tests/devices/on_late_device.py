@@ -1,9 +1,7 @@
 """What must hold on a device whose work runs later. `test_late_device.py` runs these in a process of their own."""
 
 import contextlib
-import os
 import threading
-import traceback
 import weakref
 
 import late_device as device
@@ -177,14 +175,9 @@ def launches_and_memory_are_as_documented():
 
 def main():
     for run in CASES:
-        try:
-            device.launched.clear()
-            device.faults.clear()
-            run()
-            assert not device.faults, device.faults
-        except Exception:
-            traceback.print_exc()
-            os._exit(1)
+        device.launched.clear()
+        run()
+        assert not device.faults, (run.__name__, device.faults)
     # Last, the device hangs for good, and the program ends with its step open.
     capture = tensortap.capture(None, "hung", level="debug", device_timeout_s=0.2)
     capture.__enter__().save(to_device(normal(10)), "x", save_backward=False)

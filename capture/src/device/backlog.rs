@@ -17,9 +17,9 @@ use super::{DeviceError, PerProcess, Pool, Runtime};
 use crate::config::Config;
 
 /// Each may hold an event, of which some devices have only about a thousand.
-const MAX_JOBS: usize = 256;
-/// A mark holds nothing on the device, so this only bounds the host's memory.
-const MAX_MARKED_JOBS: usize = 1 << 16;
+const MAX_JOBS_WITH_EVENTS: usize = 256;
+/// Bounds the host's memory.
+const MAX_JOBS: usize = 1 << 16;
 const NAP: Duration = Duration::from_millis(1);
 
 static BACKLOG: PerProcess<OnceLock<Result<Backlog, DeviceError>>> = PerProcess::new();
@@ -94,8 +94,10 @@ impl Backlog {
     }
 
     /// Runs `job` on the worker, after all that came before.
-    pub fn then(&self, job: impl FnOnce() + Send + 'static) {
+    pub fn then(&self, job: impl FnOnce() + Send + 'static) -> Result<(), DeviceError> {
+        self.wait_until(|| self.jobs.len() < MAX_JOBS)?;
         self.send(Job::Run(Box::new(job)));
+        Ok(())
     }
 
     /// Gives the bytes of this moment to `reader`, later and on the worker. It waits only while the pool is full.
@@ -179,7 +181,7 @@ impl Backlog {
         reader: Reader,
         mut launch: impl FnMut(usize, usize, usize) -> Result<Arrival, (DeviceError, Arrival)>,
     ) -> Result<(), DeviceError> {
-        let (mark_room, max_jobs) = if is_marked { (ALIGNMENT, MAX_MARKED_JOBS) } else { (0, MAX_JOBS) };
+        let (mark_room, max_jobs) = if is_marked { (ALIGNMENT, MAX_JOBS) } else { (0, MAX_JOBS_WITH_EVENTS) };
         let (mut reader, largest) = (Some(reader), pool.ring.largest_piece() - mark_room);
         for offset in (0..tensor_length.max(1)).step_by(largest) {
             let length = largest.min(tensor_length - offset);

@@ -39,7 +39,7 @@ impl Session {
         let started = backlog::start(&self.config());
         if let Err(why) = started.and_then(|backlog| backlog.receive(pool, length, launch, Box::new(read))) {
             // At once, as the backlog may never move again.
-            self.lost::<()>(&why);
+            self.tell_of_loss(&why);
             self.in_order(move |session| session.record_lost(call, values, &why));
         }
     }

@@ -12,12 +12,11 @@ use crate::{CallHandle, CallSpec};
 
 impl Session {
     pub fn begin_in_order(self: &Arc<Self>, spec: CallSpec) -> CallHandle {
-        let Some(backlog) = backlog::busy().filter(|_| self.is_recording()) else { return self.begin(spec) };
-        let (handle, call) = self.in_step(|step| step.select(spec));
-        if let Some(call) = call {
-            let session = self.clone();
-            backlog.then(move || session.in_step(|step| step.announce(call)));
+        if backlog::busy().is_none() || !self.is_recording() {
+            return self.begin(spec);
         }
+        let (handle, call) = self.in_step(|step| step.select(spec));
+        call.inspect(|&call| self.in_order(move |session| session.in_step(|step| step.announce(call))));
         handle
     }
 
@@ -79,12 +78,16 @@ impl Session {
             && self.in_step(|_| true)
             && let Err(error) = backlog::settle()
         {
-            self.lost::<()>(&error);
+            self.tell_of_loss(&error);
         }
     }
 
+    pub(super) fn tell_of_loss(&self, why: &DeviceError) {
+        self.in_step(|step| step.add_gap_once(format!("tensors were not read: {why}")));
+    }
+
     pub(super) fn lost<C>(&self, why: &DeviceError) -> Data<C> {
-        self.add_gap(&format!("tensors were not read: {why}"));
+        self.tell_of_loss(why);
         Data::Unreadable(self.symbols.intern(&why.to_string()))
     }
 
@@ -92,7 +95,9 @@ impl Session {
         match backlog::busy() {
             Some(backlog) => {
                 let session = self.clone();
-                backlog.then(move || work(&session));
+                if let Err(why) = backlog.then(move || work(&session)) {
+                    self.tell_of_loss(&why);
+                }
             }
             None => work(self),
         }

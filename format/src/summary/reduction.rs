@@ -10,14 +10,14 @@
 //! | 32 | For each [`COUNTED_TOGETHER`] numbers, the sum of their [`NON_FINITE_CODES`] |
 //! | 2 for each page | If it is hashed: the page's keyed sum |
 
-use fearless_simd::Simd;
+use fearless_simd::{Level, Simd, dispatch};
 use serde::{Deserialize, Serialize};
 
 use super::block::{Moments, accumulate};
 use super::keys::{HASH_KEYS, PAGE, RUN_ROTATIONS, SIGNS};
 use super::{BLOCK, BUCKETS, Piece, Summary, Totals, hash};
 use crate::DType;
-use crate::element::{Number, NumberJob, for_dtype};
+use crate::element::for_dtype;
 
 /// Few enough that each count has a byte to itself in a sum that f32 holds exactly.
 pub const COUNTED_TOGETHER: usize = 128;
@@ -65,7 +65,17 @@ impl Reduction {
 
     /// `sent` has [`byte_len`](Self::byte_len) bytes.
     pub fn finish(&self, sent: &[u8]) -> Summary {
-        let summary = for_dtype(self.dtype, Sent(self, sent)).finish(self.dtype, self.numbers as u64);
+        let blocks = self.numbers / BLOCK;
+        let (rows, rest) = sent.split_at(blocks * self.row_bytes());
+        let mut totals = for_dtype(self.dtype, Piece { bytes: rest, first_block: blocks });
+        for (index, row) in rows.chunks_exact(self.row_bytes()).enumerate() {
+            let (floats, pages) = row.split_at(4 * FLOATS);
+            dispatch!(Level::new(), simd => add_block(simd, &mut totals, index, floats.as_chunks().0));
+            for (page, &sum) in (index * self.pages_per_block()..).zip(pages.as_chunks().0) {
+                totals.hash = totals.hash.wrapping_add(hash::of_page(u64::from_le_bytes(sum), page));
+            }
+        }
+        let summary = totals.finish(self.dtype, self.numbers as u64);
         Summary { hash: summary.hash.filter(|_| self.is_hashed), ..summary }
     }
 
@@ -75,28 +85,6 @@ impl Reduction {
 
     fn row_bytes(&self) -> usize {
         4 * FLOATS + if self.is_hashed { 8 * self.pages_per_block() } else { 0 }
-    }
-}
-
-struct Sent<'a>(&'a Reduction, &'a [u8]);
-
-impl NumberJob for Sent<'_> {
-    type Output = Totals;
-
-    #[inline(always)]
-    fn run<N: Number, S: Simd>(self, simd: S) -> Totals {
-        let Self(reduction, bytes) = self;
-        let blocks = reduction.numbers / BLOCK;
-        let (rows, rest) = bytes.split_at(blocks * reduction.row_bytes());
-        let mut totals = Piece { bytes: rest, first_block: blocks }.run::<N, S>(simd);
-        for (index, row) in rows.chunks_exact(reduction.row_bytes()).enumerate() {
-            let (floats, pages) = row.split_at(4 * FLOATS);
-            add_block(simd, &mut totals, index, floats.as_chunks().0);
-            for (page, &sum) in (index * reduction.pages_per_block()..).zip(pages.as_chunks().0) {
-                totals.hash = totals.hash.wrapping_add(hash::of_page(u64::from_le_bytes(sum), page));
-            }
-        }
-        totals
     }
 }
 
