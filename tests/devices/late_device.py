@@ -193,6 +193,7 @@ def empty_on_host(*args, pin_memory=False, own=torch.empty, **kwargs):
 _setup_privateuseone_for_python_backend("npu", Module())
 # A backend in Python cannot give torch an allocator of pinned memory.
 torch.empty, torch.Tensor.pin_memory = empty_on_host, lambda tensor: page_locked(tensor.clone())
+torch.Tensor.record_stream = lambda tensor, stream: setattr(tensor.untyped_storage(), "used_on", stream)
 kernels, own = torch.library.Library("aten", "IMPL"), torch.library.Library("npu", "DEF")
 for view in (aten.as_strided.default, aten.view.default, aten._reshape_alias.default):
     kernels.impl(view, as_on_host(view), "PrivateUse1")

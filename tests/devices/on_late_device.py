@@ -7,9 +7,11 @@ import weakref
 import late_device as device
 import tensortap
 import torch
+import torch.distributed as dist
 from late_device import to_device
 from tensortap.pytorch import transfer
 from torch import nn
+from torch.testing._internal.distributed.fake_pg import _create_fake_pg
 
 CASES = []
 
@@ -106,6 +108,28 @@ def a_side_stream_is_read_on_that_stream_however_late_it_runs():
         save(second.mul_(3))
         device.run("default")
     assert [value.mean for value in values("dump")] == [1, 2, 3]
+
+
+@case
+def a_collectives_result_is_read_on_the_stream_that_waited_for_it():
+    dist.Backend.register_backend("late", _create_fake_pg, extended_api=True, devices=["npu"])
+    dist.init_process_group("late", rank=0, world_size=2, store=dist.HashStore())
+    tensor = to_device(torch.ones(10))
+    with tensortap.capture(None, "dump") as run:
+        work = dist.all_reduce(tensor, async_op=True)
+        device.state.stream = "side"
+        # The process group does nothing, so this stands for the sum and for the side stream's wait for it.
+        device.streams["side"].append(lambda: device.twin(tensor).mul_(2))
+        work.wait()
+        tensor.mul_(0)
+        device.state.stream = "default"
+        run.stop()
+        device.run("default")
+        device.run("side")
+    dist.destroy_process_group()
+    record = tensortap.load("dump")["Distributed.all_reduce.0.forward"]
+    assert (record["input.0"].mean, record["output.0"].mean) == (1, 2)
+    assert tensor.untyped_storage().used_on == "side"
 
 
 @case
