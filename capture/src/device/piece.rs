@@ -62,8 +62,8 @@ impl Arrival {
         match self {
             Self::Already => {}
             Self::Event(runtime, event) => runtime.wait(event)?,
-            // SAFETY: the room is this piece's until it has been collected.
             Self::Mark(address) => {
+                // SAFETY: the room is this piece's until it has been collected.
                 while unsafe { mark_at(address) }.load(Acquire) == 0 {
                     std::thread::sleep(MARK_NAP);
                 }
