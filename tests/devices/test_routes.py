@@ -141,6 +141,15 @@ def test_a_recomputed_call_finds_its_own_micro_batch_without_a_hash():
     assert tensortap.compare("target", "golden").verdict == "within_noise"
 
 
+def test_weights_are_read_inside_a_function_transform():
+    model = mlp()
+    with tensortap.capture(model, "dump", device_route="reduce"):
+        torch.func.grad(lambda x: model(x).sum())(features())
+    dump = tensortap.load("dump")
+    weight = next(value for value in dump["Module.0.Linear.forward.0"].values if value.shape == (16, 8))
+    assert dump.complete and weight.max == model[0].weight.max().item()
+
+
 def test_a_scope_window_opens_and_shuts_at_the_same_records():
     scope = ["Module.2.Linear.backward.0", "Module.1.Tanh.backward.0"]
     dumps = [record(mlp(), route, features(), scope=scope, device_route=route) for route in ("auto", "copy")]

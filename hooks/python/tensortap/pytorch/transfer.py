@@ -16,7 +16,7 @@ from torch import Tensor
 from tensortap._tap import device_constants
 from tensortap.pytorch.npu import in_logical_order
 from tensortap.pytorch.reduction import BLOCK, Reducer
-from tensortap.pytorch.uncommon import current_stream, unobserved
+from tensortap.pytorch.uncommon import current_stream, reading
 
 # The numbers that are worked on at once, which bounds the extra memory on the device.
 CHUNK = 1 << 23
@@ -24,7 +24,7 @@ _ALIGNMENT: int = device_constants()["alignment"]
 
 
 def pinned(device: torch.device, size: int) -> Tensor:
-    with unobserved(), torch.inference_mode(False):
+    with reading(), torch.inference_mode(False):
         return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=device.type != "cpu")
 
 
@@ -53,7 +53,7 @@ class Transfer:
     def send(self, start: int, length: int) -> None:
         """Sends the parcel's next `length` bytes to `start` in the pool."""
         end = start + length
-        with unobserved(), torch._C._DisableAutocast():
+        with reading():
             while start < end:
                 part, sent = self._unfinished or (next(self._parts), 0)
                 self._unfinished = None
@@ -69,7 +69,7 @@ class Transfer:
                     self._unfinished = (part, stop)
 
     def mark(self, at: int) -> None:
-        with unobserved():
+        with reading():
             self._pool[at : at + 1].copy_(_constants(*self._place).mark, non_blocking=True)
 
 

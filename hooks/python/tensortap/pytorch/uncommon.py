@@ -40,6 +40,13 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def reading() -> Iterator[None]:
+    """As `unobserved`, and no function transform wraps a result and no autocast narrows one."""
+    with unobserved(), torch._C._DisableFuncTorch(), torch._C._DisableAutocast():
+        yield
+
+
 def opened(value: Any) -> list[tuple[str, object]]:
     """What is inside a container, or the value in a plainer form, each with what to add to its slot."""
     items: Iterable[tuple[object, object]]
@@ -130,7 +137,7 @@ def dense(tensor: Tensor, session: Session) -> tuple[Tensor | None, str, torch.U
 
 def _dense(tensor: Tensor) -> tuple[Tensor, str, torch.UntypedStorage | None]:
     tensor, layout = unwrapped(tensor)
-    with unobserved():
+    with reading():
         if tensor.is_meta:
             raise Unreadable("it is on the meta device")
         if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or torch._is_functional_tensor(tensor):
