@@ -3,6 +3,7 @@
 mod advisor;
 mod align;
 pub mod cli;
+mod collector;
 mod curves;
 mod error;
 mod export;

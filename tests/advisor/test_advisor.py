@@ -130,6 +130,14 @@ def test_a_cut_dump_is_named_and_never_passes(advise, dumps):
         shutil.rmtree(dump)
 
 
+def test_a_collectors_root_is_read_stage_by_stage(advise, dumps):
+    shutil.copytree(dumps / "lasting_damage/L0", "root/actor_update")
+    shutil.copytree(dumps / "lasting_damage/L0/step3", "root/actor_compute_log_prob/step3")
+    findings = advise(Path("root").absolute())["findings"]
+    assert [(one["stage"], one["step"]) for one in findings] == [("actor_update", 1), ("actor_compute_log_prob", 3)]
+    assert findings[0]["confidence"] == 1 > findings[1]["confidence"]
+
+
 def test_an_empty_folder_is_undetermined_and_a_missing_one_an_error(cli):
     Path("empty").mkdir()
     assert "holds no statistics" in cli("advisor", "-i", "empty", status=3).stdout

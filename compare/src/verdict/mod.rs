@@ -24,6 +24,7 @@ pub use answer::{Answer, Culprit, Part, Verdict};
 pub use blame::maker;
 pub use graphs::Graphs;
 pub use judge::{History, judge};
-pub use judgement::{Judgement, Standing};
+pub use judgement::{Cause, Judgement, Standing};
+pub use noise::{measured_tolerance, tolerance};
 pub use randomness::draws_random_numbers;
 pub use ranking::Ranked;
