@@ -12,18 +12,31 @@ use crate::{CallHandle, CallSpec};
 
 impl Session {
     pub fn begin_in_order(self: &Arc<Self>, spec: CallSpec) -> CallHandle {
-        let Some(backlog) = backlog::busy().filter(|_| self.is_recording()) else { return self.begin(spec) };
-        let (handle, call) = self.in_step(|step| step.select(spec));
-        if let Some(call) = call {
-            let session = self.clone();
-            backlog.then(move || session.in_step(|step| step.announce(call)));
+        if backlog::busy().is_none() || !self.is_recording() {
+            return self.begin(spec);
         }
+        let (handle, call) = self.in_step(|step| step.select(spec));
+        call.inspect(|&call| self.in_order(move |session| session.in_step(|step| step.announce(call))));
         handle
     }
 
     pub fn end_in_order(self: &Arc<Self>, call: CallHandle) {
         self.in_step(|step| step.leave(call));
         self.in_order(move |session| session.record(call, [], Some(Outcome::Returned)));
+    }
+
+    /// As [`record`](Self::record). The tensors are read at once, and only the entry waits its turn.
+    pub fn record_host_in_order<'a>(
+        self: &Arc<Self>,
+        call: CallHandle,
+        values: impl IntoIterator<Item = Value<TensorView<'a>>>,
+        outcome: Option<Outcome>,
+    ) {
+        if backlog::busy().is_none() {
+            return self.record(call, values, outcome);
+        }
+        let values = self.in_step(|step| step.read(call, values, outcome));
+        self.in_order(move |session| session.in_step(|step| step.deliver(call, values, outcome)));
     }
 
     /// The tensor may be changed or freed once this returns; on a device, by what comes later on its stream.
@@ -55,7 +68,7 @@ impl Session {
     /// Lists a tensor that could not be read, and marks the step as incomplete.
     pub fn record_loss_in_order(self: &Arc<Self>, call: CallHandle, role: Role, slot: &str, why: DeviceError) {
         let Some(slot) = self.symbols().map(|symbols| symbols.intern(slot)) else { return };
-        let data = self.lost(&why);
+        let data = self.lost::<TensorView>(&why);
         self.in_order(move |session| session.record(call, [Value { role, slot, data }], None));
     }
 
@@ -65,20 +78,26 @@ impl Session {
             && self.in_step(|_| true)
             && let Err(error) = backlog::settle()
         {
-            self.lost(&error);
+            self.tell_of_loss(&error);
         }
     }
 
-    fn lost(&self, why: &DeviceError) -> Data<TensorView<'static>> {
-        self.add_gap(&format!("tensors were not read: {why}"));
+    pub(super) fn tell_of_loss(&self, why: &DeviceError) {
+        self.in_step(|step| step.add_gap_once(format!("tensors were not read: {why}")));
+    }
+
+    pub(super) fn lost<C>(&self, why: &DeviceError) -> Data<C> {
+        self.tell_of_loss(why);
         Data::Unreadable(self.symbols.intern(&why.to_string()))
     }
 
-    fn in_order(self: &Arc<Self>, work: impl FnOnce(&Session) + Send + 'static) {
+    pub(super) fn in_order(self: &Arc<Self>, work: impl FnOnce(&Session) + Send + 'static) {
         match backlog::busy() {
             Some(backlog) => {
                 let session = self.clone();
-                backlog.then(move || work(&session));
+                if let Err(why) = backlog.then(move || work(&session)) {
+                    self.tell_of_loss(&why);
+                }
             }
             None => work(self),
         }

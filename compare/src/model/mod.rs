@@ -2,6 +2,7 @@
 
 mod derived;
 mod flow;
+mod likeness;
 mod record;
 mod spelling;
 mod stack;
@@ -15,6 +16,7 @@ use tensortap_format::entry::{Content, Header, Kind, Outcome, Phase, Role};
 use tensortap_format::{DType, RecordName, Section};
 
 pub use flow::Flow;
+pub use likeness::likeness;
 pub use record::Record;
 use spelling::Spellings;
 pub use stack::{Frame, Stack};
