@@ -9,6 +9,8 @@ use crate::model::{Trace, ValueIx};
 
 /// In a smaller tensor, a program may well set one element.
 const LEAST_ELEMENTS: u64 = 16;
+/// As a share of the norm.
+const LEAST_CHANGE: f64 = 1e-6;
 
 /// Each result of an operator or collective, with the next sight of its memory unless that is another write.
 pub fn first_reads(trace: &Trace) -> impl Iterator<Item = [ValueIx; 2]> {
@@ -41,6 +43,10 @@ fn differ_in_one_element(written: &Content, read: &Content) -> bool {
     let (Some(before), Some(after)) = (&written.summary.sketch, &read.summary.sketch) else { return false };
     // Rows of a mask or a one-hot matrix differ in one element too.
     let is_varied = written.dtype.is_float() && written.summary.min < 0.0 && written.summary.max > 0.0;
-    let changed = before.buckets().into_iter().zip(after.buckets()).filter(|(before, after)| before != after);
-    is_varied && written.elements() >= LEAST_ELEMENTS && changed.count() == 1
+    // A device may add in another order each time.
+    let rounding = LEAST_CHANGE * written.summary.norm;
+    let mut changes = before.buckets().into_iter().zip(after.buckets()).map(|(before, after)| (before - after).abs());
+    let is_one = changes.by_ref().find(|&change| change > 0.0).is_some_and(|change| change > rounding)
+        && changes.all(|change| change == 0.0);
+    is_varied && written.elements() >= LEAST_ELEMENTS && is_one
 }

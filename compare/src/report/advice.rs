@@ -78,7 +78,7 @@ fn dismissal(Dismissed { spot, reason, count }: &Dismissed) -> String {
 
 /// What `anomaly_analyze_<time>.json` holds.
 pub fn anomalies(advice: &Advice) -> Value {
-    let mut by_rank = serde_json::Map::new();
+    let mut by_rank = indexmap::IndexMap::<_, Vec<_>>::new();
     for finding in &advice.findings {
         let chain: Vec<_> = finding.within.iter().chain([&finding.spot.name]).collect();
         let entry = json!({
@@ -89,11 +89,7 @@ pub fn anomalies(advice: &Advice) -> Value {
             "confidence": finding.confidence,
             "reason": finding.reason,
         });
-        by_rank
-            .entry(format!("rank_{}", finding.spot.rank))
-            .or_insert(json!([]))
-            .as_array_mut()
-            .map(|entries| entries.push(entry));
+        by_rank.entry(format!("rank_{}", finding.spot.rank)).or_default().push(entry);
     }
-    by_rank.into()
+    json!(by_rank)
 }

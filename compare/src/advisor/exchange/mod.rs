@@ -122,7 +122,7 @@ fn carried(message: &Message) -> Option<&Fingerprint> {
     // msprobe shows a reduction that nothing in Python waited for as it was before.
     let is_unreduced =
         message.name.contains("reduce") && message.prints[SENT].identity == message.prints[RECEIVED].identity;
-    Some(&message.prints[side]).filter(|print| print.elements > 0 && !(is_unreduced && !print.is_exact))
+    Some(&message.prints[side]).filter(|print| print.elements > 0 && (print.is_exact || !is_unreduced))
 }
 
 impl Exchange<'_> {

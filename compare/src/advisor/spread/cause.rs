@@ -22,14 +22,13 @@ impl Follower<'_> {
         };
         let same = self.scopes.same_memory(value).and_then(|same| Some((same, self.mark(same)?)));
         let has_storage = self.trace[value].tensor().is_some_and(|tensor| tensor.storage != 0);
+        let is_surely_the_same = |mark: &Mark| has_storage || !self.sources[mark.source as usize].may_be_garbage;
         match same {
             Some((same, mark)) if mark.badness == Badness::Mask && badness == Badness::NegativeInf => {
                 return (None, Some(same));
             }
-            Some((same, mark)) if mark.badness >= badness && explains(&mark) => {
-                if has_storage || !self.sources[mark.source as usize].may_be_garbage {
-                    return (Some(same), None);
-                }
+            Some((same, mark)) if mark.badness >= badness && explains(&mark) && is_surely_the_same(&mark) => {
+                return (Some(same), None);
             }
             _ => {}
         }
