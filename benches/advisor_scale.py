@@ -15,6 +15,7 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import cast
 
 from processes import run
 
@@ -35,7 +36,7 @@ def record(path: Path, world_size: int) -> None:
             tokens = torch.randint(1024, (2, 32))
             model(input_ids=tokens, labels=tokens).loss.backward()
             for weight in model.parameters():
-                dist.all_reduce(weight.grad)
+                dist.all_reduce(cast(torch.Tensor, weight.grad))
             optimizer.step()
             optimizer.zero_grad()
             capture.step()
