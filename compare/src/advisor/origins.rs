@@ -193,7 +193,9 @@ impl<'a> Origins<'a> {
                     .map(|&(unit, _)| self.surveys[unit].unit)
                     .collect();
                 reach.hops.extend((!to.is_empty()).then(|| Hop { sent: at(index.0, anchor), to }));
-                waiting.extend(receivers);
+                // The origin's own rank first, so that its harm is told there.
+                let (own, others): (Vec<SourceIx>, Vec<_>) = receivers.iter().partition(|(unit, _)| *unit == origin.0);
+                waiting.extend(own.into_iter().chain(others));
             }
         }
         reach
