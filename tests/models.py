@@ -94,5 +94,9 @@ def config_file(path="config.json", **keys):
     return path
 
 
+def data_of_page(path):
+    return json.loads(Path(path).read_text().split('id="data">')[1].split("</script>")[0])
+
+
 def names(dump):
     return [record.name for record in dump]

@@ -195,7 +195,7 @@ def test_compare_distributed_writes_a_workbook_for_each_rank(faulty, capsys):
     answer = compare_distributed("target/step0", "golden/step0", "result", fuzzy_match=True)
     assert (answer.culprit.module, answer.culprit.rank) == ("1", 0)
     assert "diverged" in capsys.readouterr().err
-    books = sorted(Path("result").iterdir())
+    books = sorted(Path("result").glob("compare_result*"))
     assert [book.name.rpartition("_")[0] for book in books] == ["compare_result_rank0", "compare_result_rank1"]
     assert all(openpyxl.load_workbook(book).active["A1"].value == "NPU Name" for book in books)
     assert compare_distributed("target/step0", "golden/step0", "result", xlsx=False).reports[0].endswith(".csv")

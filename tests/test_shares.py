@@ -10,7 +10,7 @@ import pytest
 import tensortap
 import torch
 from conftest import ROOT
-from models import features, mlp, train
+from models import data_of_page, features, mlp, train
 
 RANKS, STEPS = 4, 3
 
@@ -135,11 +135,12 @@ def test_neither_threads_nor_directory_order_matter(cli, target):
                 (folder / rank.parent / f"stranger{threads * number}").mkdir()
         environment = {**os.environ, "RAYON_NUM_THREADS": str(threads)}
         answer = cli("compare", target, "golden", "--json", cwd=folder, env=environment).answer
-        return [(folder / report).read_bytes() for report in answer.pop("reports")], answer
+        page = {**data_of_page(folder / answer["page"]), "answer": None}
+        return [(folder / report).read_bytes() for report in answer.pop("reports")], answer, page
 
-    rows, answer = outcome(1, reverse=False)
+    rows, answer, page = outcome(1, reverse=False)
     assert len(rows) == RANKS
-    assert outcome(3, reverse=True) == outcome(16, reverse=False) == (rows, answer)
+    assert outcome(3, reverse=True) == outcome(16, reverse=False) == (rows, answer, page)
 
 
 def test_the_ray_example_gathers_each_nodes_ranks(ask, python):

@@ -36,7 +36,7 @@ use spread::Harm;
 use survey::{Measurements, Survey};
 use suspects::{Dismissals, StepSuspects};
 use twins::TwinTable;
-pub use words::{Advice, Dismissed, Finding};
+pub use words::{Advice, Dismissed, Finding, Profile};
 
 /// Of findings, and of dismissals.
 const MAX_LISTED: usize = 10;

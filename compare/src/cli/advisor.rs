@@ -7,6 +7,7 @@ use super::{Status, write_json};
 use crate::advisor::{Advice, advise};
 use crate::read::Dump;
 use crate::report::advice::{anomalies, write_advice};
+use crate::report::html;
 use crate::{Error, Result};
 
 const LOG: &str = "advisor.log";
@@ -17,7 +18,7 @@ const LOG: &str = "advisor.log";
 pub struct Flags {
     #[command(flatten)]
     input: Input,
-    /// The file that gets what is printed, or a folder for it
+    /// The file that gets what is printed, or a folder for it. report.html goes beside it
     #[arg(short, long, alias = "output_path", value_name = "FILE", default_value = LOG)]
     output: PathBuf,
 }
@@ -28,7 +29,7 @@ pub struct Flags {
 pub struct OverflowFlags {
     #[command(flatten)]
     input: Input,
-    /// The folder for advisor.log, and for anomaly_analyze_<time>.json if there is a finding
+    /// The folder for advisor.log and report.html, and for anomaly_analyze_<time>.json if there is a finding
     #[arg(short, long, alias = "output_path", value_name = "DIR", default_value = "output")]
     output: PathBuf,
 }
@@ -45,29 +46,35 @@ struct Input {
 
 pub fn run(Flags { input, output }: Flags, out: &mut dyn Write) -> Result<Status> {
     let is_folder = output.is_dir() || output.as_os_str().as_encoded_bytes().ends_with(b"/");
-    let advice = advise(&Dump::open(&input.input)?)?;
-    answer(&advice, &input, &if is_folder { output.join(LOG) } else { output }, out)
+    let dump = Dump::open(&input.input)?;
+    answer(&dump, &advise(&dump)?, &input, &if is_folder { output.join(LOG) } else { output }, out)
 }
 
 pub fn run_overflow_check(OverflowFlags { input, output }: OverflowFlags, out: &mut dyn Write) -> Result<Status> {
-    let advice = advise(&Dump::open(&input.input)?)?;
+    let dump = Dump::open(&input.input)?;
+    let advice = advise(&dump)?;
     if !advice.findings.is_empty() {
         let name = format!("anomaly_analyze_{}.json", jiff::Timestamp::now().as_nanosecond());
         save(&output.join(name), format!("{:#}\n", anomalies(&advice)).as_bytes())?;
     }
-    answer(&advice, &input, &output.join(LOG), out)
+    answer(&dump, &advice, &input, &output.join(LOG), out)
 }
 
-fn answer(advice: &Advice, input: &Input, log: &Path, out: &mut dyn Write) -> Result<Status> {
+fn answer(dump: &Dump, advice: &Advice, input: &Input, log: &Path, out: &mut dyn Write) -> Result<Status> {
     let mut text = Vec::new();
     write_advice(&mut text, advice)?;
-    if input.json {
-        save(log, &text)?;
-        write_json(out, advice)?;
-    } else {
+    if !input.json {
         // First, so that a log that cannot be written does not cost the answer.
         out.write_all(&text)?;
-        save(log, &text)?;
+    }
+    save(log, &text)?;
+    // Nothing belongs beside /dev/null or /dev/stdout.
+    let folder = log.parent().filter(|_| log.symlink_metadata().is_ok_and(|log| log.is_file()));
+    let page = folder.map(|folder| html::advice::save(folder, dump, advice)).transpose()?;
+    if input.json {
+        write_json(out, &html::with_page(advice, page.as_deref()))?;
+    } else {
+        html::write_path(out, page.as_deref())?;
     }
     Ok(match (advice.findings.is_empty(), advice.missing.is_empty()) {
         (false, _) => Status::Found,

@@ -9,6 +9,7 @@ use crate::align::Mappings;
 use crate::pipeline::Comparison;
 use crate::read::Dump;
 use crate::report::atb::Report;
+use crate::report::html::{self, compare::Page};
 use crate::report::{Format, MAX_SHEET_ROWS, Sheets, terminal};
 use crate::share::{Selection, Share};
 use crate::verdict::{Answer, Verdict};
@@ -27,7 +28,7 @@ pub struct Flags {
     /// The golden run, as msprobe spells it (also -gp)
     #[arg(long = "golden_path", value_name = "DUMP")]
     golden: Option<PathBuf>,
-    /// The folder for the files with every row
+    /// The folder for report.html and the files with every row
     #[arg(short, long, alias = "output_path", value_name = "DIR", default_value = "output")]
     output: PathBuf,
     /// Print the answer as one JSON object
@@ -43,7 +44,7 @@ pub struct Flags {
     #[arg(long, value_name = "N", requires = "xlsx", default_value_t = MAX_SHEET_ROWS)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_SHEET_ROWS)))]
     sheet_rows: u32,
-    /// Give only the answer, and write no rows
+    /// Give only the answer, and write no rows and no page
     #[arg(long, conflicts_with = "xlsx")]
     no_rows: bool,
     /// Log each tensor on stderr (also -tensor_log)
@@ -82,8 +83,8 @@ pub struct Flags {
 pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     flags.inert.answer()?;
     let selection = Selection { steps: numbers("--step", &flags.step)?, ranks: numbers("--rank", &flags.rank)? };
-    let share =
-        if flags.merge.is_empty() { compare(&flags, &selection)? } else { Share::merge(&flags.merge, &selection)? };
+    let (share, page) =
+        if flags.merge.is_empty() { compare(&flags, &selection)? } else { (Share::merge(&flags.merge, &selection)?, None) };
     if let Some(path) = &flags.save_share {
         share.save(path)?;
         if flags.json {
@@ -93,14 +94,16 @@ pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
         }
         return Ok(Status::NothingFound);
     }
-    conclude(&share.answer(), flags.json, out)
+    conclude(&share.answer(), page, flags.json, out)
 }
 
-pub(super) fn conclude(answer: &Answer, as_json: bool, out: &mut dyn Write) -> Result<Status> {
+pub(super) fn conclude(answer: &Answer, page: Option<Page>, as_json: bool, out: &mut dyn Write) -> Result<Status> {
+    let page = page.map(|page| page.save(answer)).transpose()?;
     if as_json {
-        write_json(out, answer)?;
+        write_json(out, &html::with_page(answer, page.as_deref()))?;
     } else {
         terminal::write_answer(out, answer)?;
+        html::write_path(out, page.as_deref())?;
     }
     Ok(status_of(answer))
 }
@@ -113,7 +116,7 @@ pub(super) fn status_of(answer: &Answer) -> Status {
     }
 }
 
-fn compare(flags: &Flags, selection: &Selection) -> Result<Share> {
+fn compare(flags: &Flags, selection: &Selection) -> Result<(Share, Option<Page>)> {
     let mut positional = flags.dumps.iter();
     let paths = [&flags.target, &flags.golden].map(|flag| flag.as_ref().or_else(|| positional.next()));
     let ([Some(target), Some(golden)], None) = (paths, positional.next()) else {
@@ -130,11 +133,15 @@ fn compare(flags: &Flags, selection: &Selection) -> Result<Share> {
         (false, _) if flags.xlsx => Format::Xlsx { rows_per_sheet: flags.sheet_rows },
         (false, _) => Format::Csv,
     };
-    let sheets = Sheets::new(&flags.output, (!flags.no_rows).then_some(format), flags.logs_tensors)?;
+    let mut sheets = Sheets::new(&flags.output, (!flags.no_rows).then_some(format), flags.logs_tensors)?;
+    if flags.save_share.is_none() {
+        sheets.add_page(dumps);
+    }
     let replays_earlier_steps = flags.save_share.is_some();
     let noise = flags.noise.as_deref().map(Dump::open).transpose()?;
     Comparison { dumps, noise: noise.as_ref(), mappings: &mappings, selection, replays_earlier_steps, sheets: &sheets }
         .run()
+        .map(|share| (share, sheets.page))
 }
 
 fn numbers(flag: &str, items: &[String]) -> Result<NumberSet> {

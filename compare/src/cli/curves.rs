@@ -6,6 +6,7 @@ use super::config_check::write_ending;
 use super::{Status, write_json};
 use crate::Result;
 use crate::curves::{Options, Tolerance, Verdict, analyse, read_both, report};
+use crate::report::html;
 
 /// Find the step at which the loss and other metrics of two logs part
 #[derive(clap::Args)]
@@ -17,7 +18,7 @@ pub struct Flags {
     target_log: PathBuf,
     /// The same of the run that is taken to be right
     golden_log: PathBuf,
-    /// Where curves.csv goes
+    /// Where curves.csv and report.html go
     #[arg(short, long, value_name = "DIR", default_value = "curves_result")]
     output: PathBuf,
     /// A metric parts once it is off by more than this share of the golden value, plus --atol
@@ -42,11 +43,13 @@ pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     let options = Options { tolerance, steps: flags.steps, metrics: flags.metric };
     let analysis = analyse(read_both(&flags.target_log, &flags.golden_log)?, &options)?;
     let csv = report::save(&flags.output, &analysis)?;
+    let page = html::curves::save(&flags.output, [&flags.target_log, &flags.golden_log], &analysis, &csv)?;
     if flags.json {
-        write_json(out, &analysis)?;
+        write_json(out, &html::with_page(&analysis, Some(&page)))?;
     } else {
         report::write_answer(out, &analysis)?;
         write_ending(out, &analysis.notes, &csv)?;
+        html::write_path(out, Some(&page))?;
     }
     Ok(match analysis.verdict {
         Verdict::Identical | Verdict::WithinTolerance => Status::NothingFound,

@@ -11,6 +11,7 @@ pub mod report;
 mod series;
 mod trainer;
 
-pub use analysis::{Options, Verdict, analyse};
-pub use pair::Tolerance;
+pub use analysis::{Analysis, Metric, Options, Verdict, analyse};
+pub use pair::{Pair, Tolerance};
 pub use read::read_both;
+pub use series::Point;

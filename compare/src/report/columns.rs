@@ -33,7 +33,7 @@ pub enum Mode {
 /// The rows of one step of one rank.
 pub struct Table<'a> {
     pub(super) measured: &'a Measured,
-    judgement: &'a Judgement,
+    pub(super) judgement: &'a Judgement,
     step: Step,
     /// The text of each distinct stack of the target, by the [`address`] of its source.
     stacks: HashMap<usize, String>,
@@ -97,7 +97,11 @@ impl<'a> Table<'a> {
 
     /// The target's values in time order, then those that only the golden run has.
     pub fn rows(&self) -> Vec<Row> {
-        let (traces, values) = (&self.measured.traces, &self.measured.alignment.values);
+        Self::rows_of(self.measured)
+    }
+
+    pub(super) fn rows_of(measured: &Measured) -> Vec<Row> {
+        let (traces, values) = (&measured.traces, &measured.alignment.values);
         let targets = traces[TARGET].value_indices().map(|value| [Some(value), values.of(TARGET, value)]);
         let lone = traces[GOLDEN].value_indices().filter(|&value| values.of(GOLDEN, value).is_none());
         targets.chain(lone.map(|value| [None, Some(value)])).collect()
@@ -107,7 +111,7 @@ impl<'a> Table<'a> {
     pub fn log(&self, place: &str, out: &mut impl Write) -> io::Result<()> {
         let target = self.measured.target();
         for value in target.value_indices().filter(|&value| target[value].tensor().is_some()) {
-            let (.., origin) = self.outcome([Some(value), None], self.measured.difference(value));
+            let (.., origin) = Self::outcome(self.judgement, [Some(value), None], self.measured.difference(value));
             writeln!(out, "{place} {}: {origin}", plain(&target.value_name(value)))?;
         }
         Ok(())
@@ -142,7 +146,7 @@ impl<'a> Table<'a> {
         if mode != Mode::Checksum {
             statistics.into_iter().for_each(|side| cells.extend(side));
         }
-        let (grade, message, origin) = self.outcome(row, difference);
+        let (grade, message, origin) = Self::outcome(self.judgement, row, difference);
         let stack = row[TARGET].and_then(|value| self.stacks.get(&address(source(&traces[TARGET], value)?)));
         cells.extend([
             Cell::truth(is_consistent),
@@ -172,18 +176,18 @@ impl<'a> Table<'a> {
     }
 
     pub fn grade(&self, row: Row) -> Grade {
-        self.outcome(row, row[TARGET].and_then(|value| self.measured.difference(value))).0
+        Self::outcome(self.judgement, row, row[TARGET].and_then(|value| self.measured.difference(value))).0
     }
 
     /// `Result`, `Err_message` and `Origin`. They follow our verdict and not msprobe's thresholds.
-    fn outcome(&self, row: Row, difference: Option<&Difference>) -> (Grade, &'static str, &'static str) {
+    pub(super) fn outcome(judgement: &Judgement, row: Row, difference: Option<&Difference>) -> (Grade, &'static str, &'static str) {
         let (Some(value), Some(difference)) = (row[TARGET], difference) else {
             return match row[TARGET] {
                 Some(_) => (Grade::Warning, r#"["warning: the golden run has no such value"]"#, "target only"),
                 None => (Grade::Warning, r#"["warning: the target has no such value"]"#, "golden only"),
             };
         };
-        match self.judgement.ruling(value).standing {
+        match judgement.ruling(value).standing {
             Standing::Identical => (Grade::Pass, "[]", "identical"),
             Standing::Rounding => (Grade::Pass, "[]", "rounding"),
             Standing::Inherited => (Grade::Warning, r#"["warning: the error was introduced earlier"]"#, "inherited"),

@@ -6,6 +6,7 @@ pub mod cells;
 mod columns;
 pub mod csv;
 mod errors;
+pub mod html;
 pub mod listing;
 mod sheets;
 pub mod terminal;

@@ -12,9 +12,10 @@ use tensortap_format::layout::RankFolder;
 use super::atb::{Form, Report, Rows};
 use super::columns::{Mode, Table};
 use super::csv::{Csv, push_row};
+use super::html::compare::Page;
 use super::xlsx::{MAX_SHEET_ROWS, Xlsx};
 use crate::metrics::Columns;
-use crate::read::Unit;
+use crate::read::{Dump, Unit};
 use crate::{Error, Result};
 
 #[derive(Clone, Copy)]
@@ -32,6 +33,7 @@ pub struct Sheets {
     stamp: String,
     /// The rows of the files that hold all ranks.
     shared: Mutex<BTreeMap<Form, BTreeMap<RankFolder, Rows>>>,
+    pub page: Option<Page>,
 }
 
 /// One rank's file, which its first table opens, since that decides the columns.
@@ -57,7 +59,12 @@ impl Sheets {
             shared.extend(report.fixed_form().map(|form| (form, BTreeMap::new())));
         }
         let stamp = now.strftime("%Y%m%d%H%M%S").to_string();
-        Ok(Self { folder: folder.into(), format, logs_tensors, stamp, shared: shared.into() })
+        Ok(Self { folder: folder.into(), format, logs_tensors, stamp, shared: shared.into(), page: None })
+    }
+
+    /// Has `report.html` gathered too, unless no files are written.
+    pub fn add_page(&mut self, dumps: [&Dump; 2]) {
+        self.page = self.format.map(|_| Page::new(&self.folder, dumps));
     }
 
     pub fn columns(&self) -> Columns {
@@ -131,9 +138,14 @@ impl Sheet<'_> {
             _ = table().log(&unit.to_string(), &mut BufWriter::new(io::stderr().lock()));
         }
         let Some(format) = self.sheets.format else { return Ok(()) };
-        let table = table();
+        let (table, page) = (table(), self.sheets.page.as_ref());
+        let gather = || page.map(|page| page.add(unit, table.measured, table.judgement));
+        rayon::join(|| self.write(format, &table, units.map(|own| own.unwrap_or(unit))), gather).0
+    }
+
+    fn write(&mut self, format: Format, table: &Table, units: [&Unit; 2]) -> Result<()> {
         if let Format::Atb(report) = format {
-            let (form, rows) = report.of(&table, units.map(|own| own.unwrap_or(unit)));
+            let (form, rows) = report.of(table, units);
             let mut shared = self.sheets.shared.lock().expect("no holder panics");
             shared.entry(form).or_default().entry(self.rank).or_default().extend(rows);
             return Ok(());
@@ -143,8 +155,8 @@ impl Sheet<'_> {
             closed => closed.insert(self.sheets.open(self.rank, format, table.mode())?),
         };
         let written = match sink {
-            Sink::Csv(csv) => csv.add(&table),
-            Sink::Xlsx(xlsx, mode, _) => xlsx.add(&table, *mode).map_err(io::Error::other),
+            Sink::Csv(csv) => csv.add(table),
+            Sink::Xlsx(xlsx, mode, _) => xlsx.add(table, *mode).map_err(io::Error::other),
         };
         written.map_err(Error::at(path))
     }

@@ -99,6 +99,10 @@ impl Judgement {
         made_here.clone().find(|finding| !is_background(finding)).or(made_here.next()).copied()
     }
 
+    pub fn follows_an_arrival(&self, made_here: &Finding) -> bool {
+        self.findings.iter().any(|finding| finding.cause == Cause::Communication && finding.value < made_here.value)
+    }
+
     pub fn sensitivity(&self, measured: &Measured) -> Option<Sensitivity> {
         let target = measured.target();
         let of = |role: Role, phase: Phase| {

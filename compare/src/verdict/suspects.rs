@@ -40,8 +40,7 @@ impl Suspects {
 
         let arrivals = judgement.findings.iter().filter(|finding| finding.cause == Cause::Communication);
         let made_here = judgement.culprit();
-        let follows_an_arrival =
-            arrivals.clone().any(|arrival| made_here.is_some_and(|made| arrival.value < made.value));
+        let follows_an_arrival = made_here.is_some_and(|made| judgement.follows_an_arrival(&made));
         let describe = |finding| reason::culprit(unit, measured, judgement, &finding);
         let mut found = InStep { sent, received: arrivals.copied().map(describe).reduce(worse), ..InStep::default() };
         *if follows_an_arrival { &mut found.after_receiving } else { &mut found.own } = made_here.map(describe);

@@ -50,6 +50,7 @@ class Comparison:
     sensitivity: dict[str, float | None] | None
     ranking: list[dict[str, Any]]
     reports: list[str]
+    page: str | None = None
 
     def __getitem__(self, key: str) -> Any:
         return vars(self)[key]
@@ -68,7 +69,7 @@ def compare(
     cell_mapping: NameMapping | None = None,
     layer_mapping: NameMapping | None = None,
 ) -> Comparison:
-    """Says where two runs part. The files with every row are written only if `output` names a folder for them."""
+    """Says where two runs part. The page and the files with every row are written only if `output` names a folder."""
     if xlsx and output is None:
         raise ValueError("xlsx=True needs an output folder")
     flags = ["--no-rows" if output is None else f"--output={os.fspath(output)}", *["--xlsx"] * xlsx]

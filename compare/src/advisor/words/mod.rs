@@ -1,6 +1,7 @@
 //! The advisor's answer, as it is printed.
 
 mod numbers;
+mod profile;
 mod reason;
 mod story;
 
@@ -19,6 +20,7 @@ use crate::Result;
 use crate::model::{CallIx, Frame, Trace, ValueIx};
 use crate::read::{Dump, Unit};
 use crate::verdict::maker;
+pub use profile::Profile;
 use reason::Cause;
 use story::Event;
 

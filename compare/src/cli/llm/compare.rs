@@ -35,7 +35,7 @@ pub struct Flags {
     /// The model under test (also -mp)
     #[arg(long, value_name = "PATH")]
     my_path: PathBuf,
-    /// The folder for the report
+    /// The folder for the report and report.html
     #[arg(short, long, value_name = "DIR", default_value = ".")]
     output: PathBuf,
     /// Which rows the report has. The verdict goes by all (also -cl)
@@ -88,12 +88,13 @@ pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     }
     let report = Report::Msit { level: flags.cmp_level, of_statistics: flags.stats };
     let noise = flags.noise.as_deref().map(Dump::open).transpose()?;
-    let answer =
-        compare(dumps, noise.as_ref(), &mappings, &Sheets::new(&flags.output, Some(Format::Atb(report)), false)?)?;
+    let mut sheets = Sheets::new(&flags.output, Some(Format::Atb(report)), false)?;
+    sheets.add_page(dumps);
+    let answer = compare(dumps, noise.as_ref(), &mappings, &sheets)?;
     if !flags.json && ["debug", "info"].contains(&&*flags.log_level.to_lowercase()) {
         write_layer_types(out, &answer)?;
     }
-    conclude(&answer, flags.json, out)
+    conclude(&answer, sheets.page, flags.json, out)
 }
 
 fn refuse(flags: &Flags) -> Result<()> {
@@ -140,5 +141,5 @@ fn compare_files(dumps: [&Dump; 2], as_json: bool, out: &mut dyn Write) -> Resul
         writeln!(out, "{name}: {number}")?;
     }
     writeln!(out, "{}", plain(&if failure.is_empty() { failure } else { format!("cmp_fail_reason: {failure}") }))?;
-    conclude(&answer, false, out)
+    conclude(&answer, None, false, out)
 }

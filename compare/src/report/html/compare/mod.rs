@@ -1,0 +1,96 @@
+//! The page of a comparison. It is gathered as steps and ranks stream by: a few numbers of each, and the rows of a few.
+
+mod heat;
+mod picture;
+mod rows;
+mod selection;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard};
+
+use serde::Serialize;
+use tensortap_format::entry::Step;
+use tensortap_format::layout::RankFolder;
+
+use crate::Result;
+use crate::metrics::Measured;
+use crate::read::{Dump, Unit};
+use crate::verdict::{Answer, Judgement};
+use heat::{Heat, Outline, State};
+use rows::Rows;
+
+/// Of each [`State`], the earliest units keep their rows. Which of them holds the culprit is known only at the end.
+const KEPT_OF_EACH_STATE: usize = 2;
+/// Of all units' rows together.
+const MAX_ROWS: usize = 2 * selection::MAX_ROWS;
+/// Of the first unit's tensors, and of each other's, that are read again for pictures.
+const ELEMENTS_DRAWN: [u64; 2] = [1 << 23, 1 << 19];
+
+pub struct Page {
+    folder: PathBuf,
+    dumps: [String; 2],
+    gathered: Mutex<Gathered>,
+}
+
+#[derive(Default)]
+struct Gathered {
+    outlines: Vec<Outline>,
+    kept: BTreeMap<State, BTreeMap<(Step, RankFolder), Rows>>,
+}
+
+#[derive(Serialize)]
+struct Data<'a> {
+    command: &'static str,
+    dumps: [String; 2],
+    answer: &'a Answer,
+    unit_count: usize,
+    heat: Heat,
+    units: Vec<Rows>,
+}
+
+impl Page {
+    pub fn new(folder: &Path, dumps: [&Dump; 2]) -> Self {
+        let dumps = dumps.map(|dump| dump.path.to_string_lossy().into());
+        Self { folder: folder.into(), dumps, gathered: Mutex::default() }
+    }
+
+    pub fn add(&self, unit: &Unit, measured: &Measured, judgement: &Judgement) {
+        let (outline, place) = (Outline::of(unit, measured, judgement), (unit.step, unit.folder));
+        let earlier = {
+            let mut gathered = self.gathered();
+            gathered.outlines.push(outline);
+            gathered.kept.entry(outline.state).or_default().range(..place).count()
+        };
+        if earlier < KEPT_OF_EACH_STATE {
+            let rows = Rows::of(unit, measured, judgement);
+            let mut gathered = self.gathered();
+            let kept = gathered.kept.entry(outline.state).or_default();
+            kept.insert(place, rows);
+            if kept.len() > KEPT_OF_EACH_STATE {
+                kept.pop_last();
+            }
+        }
+    }
+
+    pub fn save(self, answer: &Answer) -> Result<PathBuf> {
+        let Gathered { outlines, kept } = std::mem::take(&mut *self.gathered());
+        let mut units: Vec<_> = kept.into_values().flat_map(BTreeMap::into_values).collect();
+        let culprit = answer.culprit.as_ref().map(|culprit| (culprit.step, culprit.rank));
+        units.sort_by_key(|unit| Some((unit.step, unit.rank)) != culprit);
+        let mut rows = 0;
+        units.retain(|unit| {
+            rows += unit.len();
+            rows <= MAX_ROWS
+        });
+        for (position, unit) in units.iter_mut().enumerate() {
+            unit.draw(ELEMENTS_DRAWN[position.min(1)]);
+        }
+        let (unit_count, heat) = (outlines.len(), Heat::of(outlines));
+        super::save(&self.folder, &Data { command: "compare", dumps: self.dumps, answer, unit_count, heat, units })
+    }
+
+    fn gathered(&self) -> MutexGuard<'_, Gathered> {
+        self.gathered.lock().expect("no holder panics")
+    }
+}
