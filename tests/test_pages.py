@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import tensortap
 import torch
-from models import data_of_page, decoder, features, mlp, record, tokens, train
+from models import data_of_page, decoder, features, mlp, record, tokens
 from playwright.sync_api import sync_playwright
 from torch import nn
 
@@ -274,7 +274,7 @@ def test_the_advisor_draws_the_way_to_the_end_of_the_dtype(visit, cli):
     assert [round(10**size) for size in sizes[:-1]] == [4 * 2**step for step in [0, 4, 8, 10, 11, 12, 13]]
     assert [step for step, _ in crosses] == [7] and "float16 ends at 65504" in page.inner_text("main")
 
-    train(mlp(), "healthy", batch=features)
+    record(mlp(), "healthy", features())
     assert "No NaN" in visit(cli("advisor", "-i", "healthy", "--json", status=0).answer["page"]).inner_text("h1")
 
 

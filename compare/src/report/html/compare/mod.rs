@@ -36,7 +36,8 @@ pub struct Page {
 #[derive(Default)]
 struct Gathered {
     outlines: Vec<Outline>,
-    kept: BTreeMap<State, BTreeMap<(Step, RankFolder), Rows>>,
+    /// The number is that of its arrival, which tells apart the passes of an ATB model within one token.
+    kept: BTreeMap<State, BTreeMap<(Step, RankFolder, usize), Rows>>,
 }
 
 #[derive(Serialize)]
@@ -47,6 +48,8 @@ struct Data<'a> {
     unit_count: usize,
     heat: Heat,
     units: Vec<Rows>,
+    /// If so, it is in the first unit.
+    holds_culprit: bool,
 }
 
 impl Page {
@@ -56,11 +59,12 @@ impl Page {
     }
 
     pub fn add(&self, unit: &Unit, measured: &Measured, judgement: &Judgement) {
-        let (outline, place) = (Outline::of(unit, measured, judgement), (unit.step, unit.folder));
-        let earlier = {
+        let outline = Outline::of(unit, measured, judgement);
+        let (place, earlier) = {
             let mut gathered = self.gathered();
             gathered.outlines.push(outline);
-            gathered.kept.entry(outline.state).or_default().range(..place).count()
+            let place = (unit.step, unit.folder, gathered.outlines.len());
+            (place, gathered.kept.entry(outline.state).or_default().range(..place).count())
         };
         if earlier < KEPT_OF_EACH_STATE {
             let rows = Rows::of(unit, measured, judgement);
@@ -76,8 +80,10 @@ impl Page {
     pub fn save(self, answer: &Answer) -> Result<PathBuf> {
         let Gathered { outlines, kept } = std::mem::take(&mut *self.gathered());
         let mut units: Vec<_> = kept.into_values().flat_map(BTreeMap::into_values).collect();
-        let culprit = answer.culprit.as_ref().map(|culprit| (culprit.step, culprit.rank));
-        units.sort_by_key(|unit| Some((unit.step, unit.rank)) != culprit);
+        let holder = answer.culprit.as_ref().and_then(|culprit| units.iter().position(|unit| unit.holds(culprit)));
+        if let Some(holder) = holder {
+            units[..=holder].rotate_right(1);
+        }
         let mut rows = 0;
         units.retain(|unit| {
             rows += unit.len();
@@ -87,7 +93,8 @@ impl Page {
             unit.draw(ELEMENTS_DRAWN[position.min(1)]);
         }
         let (unit_count, heat) = (outlines.len(), Heat::of(outlines));
-        super::save(&self.folder, &Data { command: "compare", dumps: self.dumps, answer, unit_count, heat, units })
+        let (dumps, holds_culprit) = (self.dumps, holder.is_some());
+        super::save(&self.folder, &Data { command: "compare", dumps, answer, unit_count, heat, units, holds_culprit })
     }
 
     fn gathered(&self) -> MutexGuard<'_, Gathered> {

@@ -1,5 +1,6 @@
 //! The rows of one step of one rank. `front/row.js` reads them.
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -17,7 +18,7 @@ use crate::model::{Frame, Numbers, Trace, ValueIx};
 use crate::read::Unit;
 use crate::report::columns::{Row, Table};
 use crate::report::html::Short;
-use crate::verdict::{Judgement, Standing, maker};
+use crate::verdict::{Culprit, Judgement, Standing, maker};
 
 const MAX_FRAMES: usize = 12;
 const MAX_TEXT_BYTES: usize = 300;
@@ -27,8 +28,8 @@ const LEAST_ELEMENTS: u64 = 1 << 15;
 
 #[derive(Serialize)]
 pub struct Rows {
-    pub step: Step,
-    pub rank: Rank,
+    step: Step,
+    rank: Rank,
     /// With those that are left out.
     count: usize,
     focus: Option<usize>,
@@ -72,6 +73,10 @@ impl Rows {
         own
     }
 
+    pub fn holds(&self, culprit: &Culprit) -> bool {
+        (self.step, self.rank) == (culprit.step, culprit.rank) && self.texts.contains(&*shortened(&culprit.value))
+    }
+
     pub fn len(&self) -> usize {
         self.rows.len()
     }
@@ -82,7 +87,7 @@ impl Rows {
         self.drawable.retain(|(position, sides)| {
             let left = elements.checked_sub(sides[TARGET].content.elements().max(LEAST_ELEMENTS));
             elements = left.unwrap_or(elements);
-            left.is_some() || Some(*position) == first.filter(|_| self.focus.is_some())
+            left.is_some() || Some(*position) == first
         });
         let draw = |(position, sides): (usize, [Arc<Numbers>; 2])| Some((position, Picture::of([&sides[0], &sides[1]])?));
         self.pictures = std::mem::take(&mut self.drawable).into_par_iter().filter_map(draw).collect();
@@ -130,10 +135,15 @@ impl Rows {
     }
 
     fn text(&mut self, text: &str) -> TextIx {
-        if text.len() > MAX_TEXT_BYTES {
-            return self.texts.insert_full(format!("{}…", &text[..text.floor_char_boundary(MAX_TEXT_BYTES)])).0;
-        }
-        self.texts.get_index_of(text).unwrap_or_else(|| self.texts.insert_full(text.into()).0)
+        let text = shortened(text);
+        self.texts.get_index_of(&*text).unwrap_or_else(|| self.texts.insert_full(text.into()).0)
+    }
+}
+
+fn shortened(text: &str) -> Cow<'_, str> {
+    match text.floor_char_boundary(MAX_TEXT_BYTES) {
+        end if end < text.len() => format!("{}…", &text[..end]).into(),
+        _ => text.into(),
     }
 }
 

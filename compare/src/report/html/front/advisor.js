@@ -18,8 +18,8 @@ function advisorPage({ dump, advice, profile }) {
     : verdict("good", "No NaN, Inf or spike does harm, and no ranks disagree.");
   return [
     code(dump),
-    first ? verdict("bad", `It begins in ${place(first)}.`, findingFacts(first)) : nothing(),
-    first && lanes(first) && section("From the origin through the ranks", lanes(first)),
+    first ? verdict("bad", `The fault is born in ${place(first)}.`, findingFacts(first)) : nothing(),
+    first?.story.length > 0 && section("From the origin through the ranks", lanes(first)),
     profile?.layers.length > 0 && magnitudes(profile),
     findings.slice(1).map(other),
     section(

@@ -28,17 +28,17 @@ const UNIT_STATES = {
 
 function comparePage(data) {
   const { answer, units } = data, shown = element("div", { id: "unit" });
+  const places = units.map((unit) => `step ${unit.step}, rank ${unit.rank}`);
   const picker = element(
     "select",
-    { "aria-label": "Step and rank", onchange: () => show(picker.selectedIndex) },
-    options(units.map((unit) => `step ${unit.step}, rank ${unit.rank}`)),
+    { "aria-label": "Step and rank", onchange: () => (show(picker.selectedIndex), picker.focus()) },
+    options(places.map((place, at) => (places.indexOf(place) < at ? `${place}, another pass` : place))),
   );
   function show(index) {
     picker.selectedIndex = index;
-    fill(shown, unitView(units[index], answer, picker));
+    fill(shown, unitView(units[index], index === 0 && data.holds_culprit, answer, picker));
   }
   if (units.length) show(0);
-  picker.addEventListener("change", () => picker.focus());
   const inputs = ["target ", code(data.dumps[0]), " against golden ", code(data.dumps[1])];
   return [inputs, comparisonVerdict(answer), shown, data.unit_count > 1 && heatMap(data, show), omissions(data)];
 }
@@ -51,7 +51,7 @@ function comparisonVerdict({ verdict: kind, culprit, missing, sensitivity, unpai
     return verdict("bad", `The runs part in ${place}, at step ${step} on rank ${rank}.`, facts(
       ["Why", sentence(culprit.reason)],
       ["Source", sourceLine(culprit)],
-      ["Defined at", code(culprit.defined_at)],
+      ["Defined at", filePlace(culprit.defined_at)],
       ["Try next", NEXT_STEPS[cause], narrow],
     ));
   }
@@ -68,12 +68,13 @@ function comparisonVerdict({ verdict: kind, culprit, missing, sensitivity, unpai
   return verdict("good", `${noise} explains every difference between the runs.`, unseen && `${unseen} could go unseen.`);
 }
 
-function unitView(unit, { culprit, ranking }, picker) {
+function unitView(unit, isCulprits, { culprit, ranking }, picker) {
   const rows = rowsOf(unit), nodes = modulesOf(rows, ranking);
-  const isCulprits = culprit?.step === unit.step && culprit.rank === unit.rank;
   const blamed = isCulprits ? nodes.get(culprit.module) : undefined;
   const focus =
-    rows.find((row) => (isCulprits ? row.name === culprit.value : row.position === unit.focus)) ?? mostTelling(rows);
+    rows.find((row) => isCulprits && row.name === culprit.value) ??
+    rows.find((row) => row.position === unit.focus) ??
+    mostTelling(rows);
   const [title, detail] = [element("h2", {}), element("div", { id: "row" })];
   const list = element("select", { size: 6, "aria-label": "Rows", onchange: () => showRow(listed[list.value]) });
   const showRow = (row) => fill(detail, row && rowDetail(row, unit.pictures.length > 0));
@@ -248,8 +249,8 @@ function omissions({ answer, units, unit_count: unitCount }) {
     titled("Notes", few(answer.notes)),
     element("h3", {}, "Left to the sheets"),
     element("p", { id: "left" },
-      `This page holds ${whole(held)} of ${counted(all, "row")}, from ${units.length} of `,
-      `${counted(unitCount, "pair")} of step and rank.`, others,
+      `This page holds ${whole(held)} of ${counted(all, "row")}`,
+      unitCount > 1 && `, from ${units.length} of ${whole(unitCount)} pairs of step and rank`, ".", others,
       files.length > 0 && [held < all ? " The rest is in " : " They are also in ", code(files[0])],
       files.length > 1 && ` and ${counted(files.length - 1, "more file")}`),
   );

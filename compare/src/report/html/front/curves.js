@@ -42,9 +42,10 @@ function curvesVerdict({ verdict: kind, metrics: [first], axis, tolerance, gaps 
     return verdict("warn", "Nothing that both logs hold parts, but data is missing.", bullets(gaps.slice(0, 5)));
   }
   const start = (first.first_difference ?? first.parts).step;
+  const earlier = start < first.parts.step && ` Try ${axis} ${start} too, where it first differs.`;
   return verdict("bad", `The curves part at ${axis} ${first.parts.step}, by more than ${limit}.`, facts(
     ["First", code(first.name), ` at ${pairWords(first.parts, axis)}`],
-    ["Try next", `It differs from ${axis} ${start}. Record both runs there and just before with tensortap dump, then compare them.`],
+    ["Try next", "Record both runs up to there with tensortap dump, and run tensortap compare.", earlier],
   ));
 }
 
@@ -60,7 +61,7 @@ function metricView(metric, axis, tolerance) {
   const reach = 1.2 * tolerance;
   const settings = () => ({
     grid: [{ left: 70, right: 40, top: 48, height: 200 }, { left: 70, right: 40, top: 304, bottom: 60 }],
-    legend: { right: 0, data: [...SIDES, ...(broken.length ? ["NaN or Inf"] : [])] },
+    legend: { right: 0, data: [...sideKeys(), ...(broken.length ? ["NaN or Inf"] : [])] },
     dataZoom: zoom([0, 1]),
     axisPointer: { link: [{ xAxisIndex: "all" }] },
     tooltip: tooltip(([{ axisValue: step }]) => [

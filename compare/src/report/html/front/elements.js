@@ -41,8 +41,11 @@ function verdict(tone, sentence, ...body) {
   return element("section", { class: tone, id: "verdict" }, element("h1", {}, sign, sentence), body);
 }
 
+/** A file of an installed package is shown from the package on, and whole under the pointer. */
+const filePlace = (path) => path && element("code", { title: path }, path.replace(/^.*\/(site|dist)-packages\//, "…/"));
+
 /** The line of code, and under it its place. */
-const sourceLine = (spot) => [spot.code && element("pre", {}, spot.code), spot.source && hint(code(spot.source))];
+const sourceLine = (spot) => [spot.code && element("pre", {}, spot.code), spot.source && hint(filePlace(spot.source))];
 
 /** JSON has no NaN or infinity, so they come as words. */
 const parsed = (value) => (typeof value === "string" ? { inf: Infinity, "-inf": -Infinity, nan: NaN }[value] : value);

@@ -63,8 +63,8 @@ function histograms({ range, histograms: counts }) {
   const [low, high] = range.map(parsed), middle = (bin) => low + ((bin + 0.5) * (high - low)) / counts[0].length;
   const scale = logScale(counts.flat(), number);
   const settings = () => ({
-    grid: { left: 48, right: 16, top: 28, bottom: 40 },
-    legend: {},
+    grid: { left: 60, right: 16, top: 28, bottom: 40 },
+    legend: { data: sideKeys() },
     tooltip: tooltip(([{ dataIndex: bin }]) => [
       `around ${number(middle(bin), 3)}`,
       ...counts.map((side, index) => `${SIDES[index]}: ${whole(side[bin])}`),
@@ -81,6 +81,9 @@ function sideLine(index) {
   const color = colour(SIDES[index].toLowerCase());
   return { type: "line", name: SIDES[index], symbol: "none", color, lineStyle: { type: ["solid", "dashed"][index] } };
 }
+
+/** Without dots, which would hide the dashes. */
+const sideKeys = () => SIDES.map((name) => ({ name, itemStyle: { opacity: 0 } }));
 
 function errorMap({ size, cell, cells, largest }) {
   const [rows, columns] = [0, 1].map((axis) => Math.ceil(size[axis] / cell[axis]));

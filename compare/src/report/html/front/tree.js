@@ -40,7 +40,9 @@ function badge(node, culprit) {
   if (node.introduced) return ["bad", `✖ introduces${size}`];
   if (node.holdsFault || lineage(culprit).includes(node)) return ["bad", "✖ within"];
   if (node.adds) return ["warn", `▲ adds ${percent(node.adds)}`];
-  if (has("inherited")) return ["faint", "inherits"];
+  // Every layer before a fault gets wrong gradients, which must not hide that its forward is sound.
+  const inherited = node.rows.find((row) => row.origin === "inherited");
+  if (inherited) return ["faint", inherited.phase === "backward" ? "gradient inherits" : "inherits"];
   if (has("rounding") || has("identical")) return ["good", "✓"];
   return ["faint", node.rows.length ? "not compared" : ""];
 }
