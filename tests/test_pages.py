@@ -109,7 +109,9 @@ def dented(tmp_path_factory):
 def test_a_comparison_opens_at_its_culprit(visit, dented):
     page, culprit = visit(dented.page), dented.culprit
     assert page.inner_text("h1") == "✖ The runs part in blocks.1.act, in forward, at step 0 on rank 0."
-    assert all(text in page.inner_text("#verdict") for text in [culprit.reason, culprit.source, culprit.code, "Try next"])
+    assert all(
+        text in page.inner_text("#verdict") for text in [culprit.reason, culprit.source, culprit.code, "Try next"]
+    )
     assert page.get_attribute(CHOSEN, "title") == "blocks.1.act" and "culprit" in page.inner_text(CHOSEN)
     row = page.inner_text("#row")
     assert culprit.value in row and row.count("float32 [2, 24, 128]") == 2 and row.count("models.py:") == 2
@@ -130,7 +132,9 @@ def test_a_stored_tensor_shows_where_its_error_sits(visit, dented):
     assert [cell for cell in series(page, "Where in the tensor")[0]["data"] if cell[2]] == [[10, 7, 25]]
     target, golden = (one["data"] for one in series(page, "Histograms"))
     assert target[-1] == 0 > golden[-1]  # the logarithm of one element, and none
-    assert [sum(side) for side in data_of_page(dented.page)["units"][0]["pictures"][0][1]["histograms"]] == [2 * 24 * 128] * 2
+    assert [sum(side) for side in data_of_page(dented.page)["units"][0]["pictures"][0][1]["histograms"]] == [
+        2 * 24 * 128
+    ] * 2
 
 
 def test_the_keyboard_is_enough(visit, dented):
@@ -208,7 +212,11 @@ def test_steps_by_ranks_and_what_was_not_compared(visit, cli):
             shutil.copytree(f"{source}/step0/rank0", f"some/step{step}/rank{rank}")
     answer = cli("compare", "some", "all", "--json", status=1).answer
     cells = {(step, rank): state for step, rank, state, _ in data_of_page(answer["page"])["heat"]["cells"]}
-    assert (cells.pop((2, 1)), cells.pop((1, 3)), [*cells.values()]) == ("introduced", "not_compared", ["identical"] * 10)
+    assert (cells.pop((2, 1)), cells.pop((1, 3)), [*cells.values()]) == (
+        "introduced",
+        "not_compared",
+        ["identical"] * 10,
+    )
 
     page = visit(answer["page"])
     picked = page.locator("[aria-label='Step and rank'] :checked")
@@ -269,7 +277,7 @@ def test_the_advisor_draws_the_way_to_the_end_of_the_dtype(visit, cli):
     answer = cli("advisor", "-i", "dump", "-o", "logs/advice.txt", "--json", status=1).answer
     assert answer["page"] == "logs/report.html"
     page = visit(answer["page"])
-    assert "1, in forward, at step 14 on rank 0" in page.inner_text("h1")
+    assert "module 1, in forward, at step 14 on rank 0" in page.inner_text("h1")
     sizes, crosses = (one["data"] for one in series(page, "Over steps"))
     assert [round(10**size) for size in sizes[:-1]] == [4 * 2**step for step in [0, 4, 8, 10, 11, 12, 13]]
     assert [step for step, _ in crosses] == [7] and "float16 ends at 65504" in page.inner_text("main")

@@ -83,8 +83,11 @@ pub struct Flags {
 pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     flags.inert.answer()?;
     let selection = Selection { steps: numbers("--step", &flags.step)?, ranks: numbers("--rank", &flags.rank)? };
-    let (share, page) =
-        if flags.merge.is_empty() { compare(&flags, &selection)? } else { (Share::merge(&flags.merge, &selection)?, None) };
+    let (share, page) = if flags.merge.is_empty() {
+        compare(&flags, &selection)?
+    } else {
+        (Share::merge(&flags.merge, &selection)?, None)
+    };
     if let Some(path) = &flags.save_share {
         share.save(path)?;
         if flags.json {

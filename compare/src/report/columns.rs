@@ -180,7 +180,11 @@ impl<'a> Table<'a> {
     }
 
     /// `Result`, `Err_message` and `Origin`. They follow our verdict and not msprobe's thresholds.
-    pub(super) fn outcome(judgement: &Judgement, row: Row, difference: Option<&Difference>) -> (Grade, &'static str, &'static str) {
+    pub(super) fn outcome(
+        judgement: &Judgement,
+        row: Row,
+        difference: Option<&Difference>,
+    ) -> (Grade, &'static str, &'static str) {
         let (Some(value), Some(difference)) = (row[TARGET], difference) else {
             return match row[TARGET] {
                 Some(_) => (Grade::Warning, r#"["warning: the golden run has no such value"]"#, "target only"),

@@ -58,7 +58,8 @@ impl Profile {
         let is_shown = |unit: &&Unit| unit.folder == folder && spot.is_none_or(|spot| unit.step <= spot.step);
         let units: Vec<_> = dump.units.iter().filter(is_shown).collect();
         let (earlier, latest) = units.split_at(units.len().saturating_sub(LATEST_STEPS));
-        let units: Vec<_> = earlier.iter().step_by(earlier.len().div_ceil(EARLIER_STEPS).max(1)).chain(latest).collect();
+        let units: Vec<_> =
+            earlier.iter().step_by(earlier.len().div_ceil(EARLIER_STEPS).max(1)).chain(latest).collect();
         // The advice already names a unit that cannot be read.
         let steps: Vec<_> = units.par_iter().map(|unit| unit.read().map(sizes).unwrap_or_default()).collect();
 
@@ -78,7 +79,12 @@ impl Profile {
         while let Some(worst) = each.by_ref().take(stretch).max_by(|a, b| a.urgency().total_cmp(&b.urgency())) {
             layers.push(worst);
         }
-        Some(Self { rank: folder.rank, steps: units.iter().map(|unit| unit.step).collect(), layers, layer_count: all.len() })
+        Some(Self {
+            rank: folder.rank,
+            steps: units.iter().map(|unit| unit.step).collect(),
+            layers,
+            layer_count: all.len(),
+        })
     }
 }
 

@@ -87,7 +87,8 @@ impl<'a> Lines<'a> {
 fn thinned(points: Vec<(u64, f64)>, room: usize, parting: Option<u64>) -> Vec<(u64, Short)> {
     let mut steps = BTreeSet::from_iter(parting);
     for stretch in points.chunks((2 * points.len()).div_ceil(room).max(1)) {
-        let ends = [stretch.iter().min_by(|a, b| a.1.total_cmp(&b.1)), stretch.iter().max_by(|a, b| a.1.total_cmp(&b.1))];
+        let ends =
+            [stretch.iter().min_by(|a, b| a.1.total_cmp(&b.1)), stretch.iter().max_by(|a, b| a.1.total_cmp(&b.1))];
         steps.extend(ends.into_iter().flatten().map(|point| point.0));
     }
     points.into_iter().filter(|(step, _)| steps.contains(step)).map(|(step, value)| (step, Short(value))).collect()

@@ -74,7 +74,8 @@ impl Heat {
         let ranks = blocks(outlines.iter().map(|outline| outline.rank), MAX_RANKS);
         let mut cells = BTreeMap::new();
         for Outline { step, rank, state, worst } in outlines {
-            let place = (steps.partition_point(|block| block[1] < step), ranks.partition_point(|block| block[1] < rank));
+            let place =
+                (steps.partition_point(|block| block[1] < step), ranks.partition_point(|block| block[1] < rank));
             let cell = cells.entry(place).or_insert((state, worst));
             *cell = (cell.0.min(state), cell.1.max(worst));
         }

@@ -22,8 +22,8 @@ use rows::Rows;
 
 /// Of each [`State`], the earliest units keep their rows. Which of them holds the culprit is known only at the end.
 const KEPT_OF_EACH_STATE: usize = 2;
-/// Of all units' rows together.
-const MAX_ROWS: usize = 2 * selection::MAX_ROWS;
+/// Of all units' rows together. The first unit is always kept.
+const MAX_BYTES: usize = 5_000_000;
 /// Of the first unit's tensors, and of each other's, that are read again for pictures.
 const ELEMENTS_DRAWN: [u64; 2] = [1 << 23, 1 << 19];
 
@@ -84,10 +84,11 @@ impl Page {
         if let Some(holder) = holder {
             units[..=holder].rotate_right(1);
         }
-        let mut rows = 0;
+        let mut bytes = 0;
         units.retain(|unit| {
-            rows += unit.len();
-            rows <= MAX_ROWS
+            let fits = bytes == 0 || bytes + unit.bytes() <= MAX_BYTES;
+            bytes += if fits { unit.bytes() } else { 0 };
+            fits
         });
         for (position, unit) in units.iter_mut().enumerate() {
             unit.draw(ELEMENTS_DRAWN[position.min(1)]);

@@ -45,9 +45,11 @@ impl Picture {
             contents[0].summary.max.max(contents[1].summary.max),
         ];
         // Masks of two dtypes hold two different lowest numbers, which is no error.
-        let fills = contents.map(|content| content.dtype.float_limits().map_or(f64::MIN, |limits| -0.49 * limits.largest));
+        let fills =
+            contents.map(|content| content.dtype.float_limits().map_or(f64::MIN, |limits| -0.49 * limits.largest));
 
-        let (mut histograms, mut errors) = ([vec![0; BINS], vec![0; BINS]], vec![0f64; size[0].div_ceil(cell[0]) * columns]);
+        let (mut histograms, mut errors) =
+            ([vec![0; BINS], vec![0; BINS]], vec![0f64; size[0].div_ceil(cell[0]) * columns]);
         let (mut scratch, mut numbers) = (Vec::new(), [Vec::new(), Vec::new()]);
         let (bins_per_unit, column_cells) = (BINS as f64 / (high - low), 1.0 / cell[1] as f64);
         let (mut row, mut column, mut first_cell) = (0, 0, 0);

@@ -22,6 +22,7 @@ use crate::verdict::{Culprit, Judgement, Standing, maker};
 
 const MAX_FRAMES: usize = 12;
 const MAX_TEXT_BYTES: usize = 300;
+const LINE_BYTES: usize = 200;
 const MAX_PICTURES: usize = 160;
 /// Each picture counts as at least this many elements, which bounds their bytes in the page.
 const LEAST_ELEMENTS: u64 = 1 << 15;
@@ -61,12 +62,14 @@ impl Rows {
         let all = Table::rows_of(measured);
         let (texts, stacks, rows, pictures, drawable, known_stacks) = Default::default();
         let (step, rank, focus) = (unit.step, unit.folder.rank, focus(judgement).map(|value| value.0 as usize));
-        let mut own = Self { step, rank, count: all.len(), focus, texts, stacks, rows, pictures, drawable, known_stacks };
+        let mut own =
+            Self { step, rank, count: all.len(), focus, texts, stacks, rows, pictures, drawable, known_stacks };
         for position in most_wanted(&all, measured, judgement) {
             let line = own.line(position, all[position], measured, judgement);
             own.rows.push(line);
             if own.drawable.len() < MAX_PICTURES {
-                own.drawable.extend(all[position][TARGET].and_then(|value| Some((position, tensors(measured, value)?))));
+                own.drawable
+                    .extend(all[position][TARGET].and_then(|value| Some((position, tensors(measured, value)?))));
             }
         }
         own.rows.sort_unstable_by_key(|line| line.0);
@@ -77,8 +80,9 @@ impl Rows {
         (self.step, self.rank) == (culprit.step, culprit.rank) && self.texts.contains(&*shortened(&culprit.value))
     }
 
-    pub fn len(&self) -> usize {
-        self.rows.len()
+    /// Roughly, in the page.
+    pub fn bytes(&self) -> usize {
+        self.rows.len() * LINE_BYTES + self.texts.iter().map(String::len).sum::<usize>()
     }
 
     /// The most wanted tensor is drawn whatever its size, and then those that fit into `elements`.
@@ -89,7 +93,8 @@ impl Rows {
             elements = left.unwrap_or(elements);
             left.is_some() || Some(*position) == first
         });
-        let draw = |(position, sides): (usize, [Arc<Numbers>; 2])| Some((position, Picture::of([&sides[0], &sides[1]])?));
+        let draw =
+            |(position, sides): (usize, [Arc<Numbers>; 2])| Some((position, Picture::of([&sides[0], &sides[1]])?));
         self.pictures = std::mem::take(&mut self.drawable).into_par_iter().filter_map(draw).collect();
     }
 
@@ -98,13 +103,14 @@ impl Rows {
         let (trace, value) =
             measured.traces.iter().zip(row).find_map(|(trace, value)| Some((trace, value?))).expect("a row has a side");
         let judged = row[TARGET].and_then(|value| Some((measured.difference(value)?, judgement.ruling(value))));
-        let errors = judged.filter(|(_, ruling)| ruling.standing != Standing::NotCompared).map(|(difference, ruling)| {
-            [difference.severity(), ruling.roundoff, ruling.allowed].map(Short)
-        });
+        let errors = judged
+            .filter(|(_, ruling)| ruling.standing != Standing::NotCompared)
+            .map(|(difference, ruling)| [difference.severity(), ruling.roundoff, ruling.allowed].map(Short));
         let made_in = maker(trace, value, |call| call).call.map_or("", |call| trace.module_path(call));
         let origin = Table::outcome(judgement, row, judged.map(|(difference, _)| difference)).2;
         let [module, made_in, phase, origin] =
-            [trace.module_path(trace[value].call), made_in, trace.phase_of(value).name(), origin].map(|text| self.text(text));
+            [trace.module_path(trace[value].call), made_in, trace.phase_of(value).name(), origin]
+                .map(|text| self.text(text));
         Line(position, module, made_in, phase, origin, trace[value].role.is_result().into(), errors, sides)
     }
 

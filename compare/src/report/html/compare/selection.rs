@@ -8,7 +8,7 @@ use crate::model::ValueIx;
 use crate::report::columns::Row;
 use crate::verdict::{Judgement, Standing};
 
-pub const MAX_ROWS: usize = 10_000;
+const MAX_ROWS: usize = 10_000;
 /// On each side of the first finding.
 const NEIGHBOURS: u32 = 250;
 /// The worst row of each stretch is kept, so that the plot loses no peak.
@@ -70,7 +70,8 @@ pub fn most_wanted(rows: &[Row], measured: &Measured, judgement: &Judgement) -> 
 
     // Among equals, those near the culprit go first.
     let centre = focus.map_or(0, |focus| focus.0 as usize);
-    let mut wanted = Vec::from_iter(claims.into_iter().zip(0usize..).map(|(claim, at)| (claim, at.abs_diff(centre), at)));
+    let mut wanted =
+        Vec::from_iter(claims.into_iter().zip(0usize..).map(|(claim, at)| (claim, at.abs_diff(centre), at)));
     if wanted.len() > MAX_ROWS {
         wanted.select_nth_unstable(MAX_ROWS);
         wanted.truncate(MAX_ROWS);

@@ -86,9 +86,9 @@ function story(events) {
           edgeSymbol: ["none", "arrow"], edgeSymbolSize: 8, lineStyle: { color: colour("faint"), width: 1.5, opacity: 1 },
         },
         {
-          type: "scatter", silent: true, symbolSize: 26, itemStyle: { color: "transparent", opacity: 1 },
+          type: "scatter", silent: true, symbolSize: 30, z: 5, itemStyle: { color: "transparent", opacity: 1 },
           data: events.map((event, at) => [at, laneOf(event.rank)]),
-          label: { show: true, position: "top", distance: 3, color: colour("ink"), formatter },
+          label: { show: true, position: "top", distance: 3, color: colour("ink"), backgroundColor: colour("card"), formatter },
           labelLayout: { hideOverlap: true },
         },
       ],
@@ -107,9 +107,9 @@ function magnitudes({ rank, steps, layers, layer_count: layerCount }) {
   const highest = peak(greatest(layers, peak)), backward = layers.findIndex((layer) => layer.phase === "backward");
   const ends = new Map(layers.map((layer) => [layer.dtype, layer.limit]));
   const near = [...ends].filter(([, limit]) => limit < highest * FAR_LIMIT);
-  const bad = steps.flatMap((_, step) => layers.flatMap((layer, at) => (layer.sizes[step]?.[1] ? [at] : [])));
+  const hasBad = layers.some((layer) => layer.sizes.some((size) => size?.[1]));
   const values = layers.flatMap((layer) => layer.sizes.map((size) => size?.[0])).filter((size) => size > 0);
-  const scale = logScale([...values, ...near.map(([, limit]) => limit), ...(bad.length ? [Infinity] : [])], number, 18);
+  const scale = logScale([...values, ...near.map(([, limit]) => limit), ...(hasBad ? [Infinity] : [])], number, 18);
   const place = (size) => (size?.[0] ? scale.place(size[0]) : null);
   const told = (size) => `${size[0] ? number(size[0], 3) : ""}${size[1] ? " ✖ NaN or Inf" : ""}` || "0";
   const limits = () => near.map(([dtype, limit]) => (
@@ -133,11 +133,11 @@ function magnitudes({ rank, steps, layers, layer_count: layerCount }) {
       ...steps.map((step, at) => ({
         type: "line", name: `step ${step}`, symbol: layers.length > 1 ? "none" : "circle",
         color: colour(at === steps.length - 1 ? "target" : "faint"),
-        lineStyle: at === steps.length - 1 ? { width: 1.8 } : { width: 0.8, opacity: 0.15 + (0.4 * at) / steps.length },
+        lineStyle: at === steps.length - 1 ? { width: 1.8 } : { width: 0.8, opacity: 0.3 + (0.4 * at) / steps.length },
         data: layers.map((layer) => place(layer.sizes[at])),
       })),
       {
-        ...crosses([...new Set(bad)].map((at) => [at, scale.axis.max])),
+        ...crosses(layers.flatMap((layer, at) => (layer.sizes.at(-1)?.[1] ? [[at, scale.axis.max]] : []))),
         markLine: rules(
           ...limits(),
           backward > 0 && [{ xAxis: backward }, "backward", "faint", "insideStartTop"],

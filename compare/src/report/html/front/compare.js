@@ -1,6 +1,7 @@
 // The page of `compare` and `llm compare`.
 
 const MAX_ROWS_LISTED = 400;
+const MAX_RANKED = 10;
 const BAND_STRETCHES = 120;
 const NEXT_STEPS = {
   computation: "Give this module the golden run's input and run it alone. Then swap its kernel for a plain one.",
@@ -40,7 +41,8 @@ function comparePage(data) {
   }
   if (units.length) show(0);
   const inputs = ["target ", code(data.dumps[0]), " against golden ", code(data.dumps[1])];
-  return [inputs, comparisonVerdict(answer), shown, data.unit_count > 1 && heatMap(data, show), omissions(data)];
+  const heat = data.heat.cells.length > 1 && heatMap(data, show);
+  return [inputs, comparisonVerdict(answer), shown, heat, rankingTable(answer.ranking), omissions(data)];
 }
 
 function comparisonVerdict({ verdict: kind, culprit, missing, sensitivity, unpaired }) {
@@ -85,7 +87,8 @@ function unitView(unit, isCulprits, { culprit, ranking }, picker) {
     listed = node.rows.slice(first, first + MAX_ROWS_LISTED);
     const label = (one) => {
       const error = one.error === undefined ? one.origin : percent(one.error);
-      return `${originOf(one)[0]} ${error.padEnd(9, "\xa0")} ${one.name}${one.picture ? " ▦" : ""}`;
+      const prefix = [`Module.${node.path}.`, `${node.path}/`].find((start) => one.name.startsWith(start)) ?? "";
+      return `${originOf(one)[0]} ${error.padEnd(12, "\xa0")} ${one.name.slice(prefix.length)}${one.picture ? " ▦" : ""}`;
     };
     const part = listed.length < node.rows.length ? `${listed.length} of ` : "";
     fill(title, `${part}${counted(node.rows.length, "row")} of ${moduleName(node.path)}`);
@@ -232,6 +235,16 @@ function heatMap({ heat: { steps, ranks, cells }, units }, show) {
   return section("Largest error by step and rank", hint(key.join("\u2003")), drawn);
 }
 
+/** The answer to read when every layer differs, as after quantisation. */
+function rankingTable(ranking) {
+  const row = ({ module, operation, introduced, unexplained }) => [
+    code(moduleName(operation ?? module)),
+    [percent(introduced ?? Infinity), unexplained && element("span", { class: "bad" }, " ✖ unexplained")],
+  ];
+  const rows = ranking.slice(0, MAX_RANKED).map(row);
+  return rows.length > 1 && section("Most error added in forward", table(["Module", "Error added"], rows));
+}
+
 function omissions({ answer, units, unit_count: unitCount }) {
   const { paired, incomparable, target_only: targetOnly, golden_only: goldenOnly } = answer.coverage;
   const by = { elements: "element by element", sketches: "by their summaries", statistics: "by statistics alone" };
@@ -251,7 +264,7 @@ function omissions({ answer, units, unit_count: unitCount }) {
     element("p", { id: "left" },
       `This page holds ${whole(held)} of ${counted(all, "row")}`,
       unitCount > 1 && `, from ${units.length} of ${whole(unitCount)} pairs of step and rank`, ".", others,
-      files.length > 0 && [held < all ? " The rest is in " : " They are also in ", code(files[0])],
+      files.length > 0 && [held < all ? " The rest is left to " : " The sheets are ", code(files[0])],
       files.length > 1 && ` and ${counted(files.length - 1, "more file")}`),
   );
 }

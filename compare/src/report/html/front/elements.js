@@ -65,6 +65,6 @@ function percent(given) {
 
 const whole = (count) => count.toLocaleString("en");
 const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
-const moduleName = (path) => path || "the code outside any submodule";
+const moduleName = (path) => (/^[\d.]+$/.test(path) ? `module ${path}` : path || "the code outside any submodule");
 const sentence = (text) => (text.endsWith(".") ? text : `${text}.`);
 const greatest = (items, size) => items.reduce((best, item) => (size(item) > size(best) ? item : best), items[0]);

@@ -17,6 +17,7 @@ function modulesOf(rows, ranking) {
   };
   for (const row of rows) {
     nodeAt(row.module).rows.push(row);
+    if (row.origin === "inherited") for (const outer of lineage(nodeAt(row.module))) outer.inheritsIn ??= row.phase;
     if (row.origin !== "introduced") continue;
     const maker = nodeAt(row.madeIn);
     if (row.madeIn !== row.module) maker.rows.push(row);
@@ -41,8 +42,7 @@ function badge(node, culprit) {
   if (node.holdsFault || lineage(culprit).includes(node)) return ["bad", "✖ within"];
   if (node.adds) return ["warn", `▲ adds ${percent(node.adds)}`];
   // Every layer before a fault gets wrong gradients, which must not hide that its forward is sound.
-  const inherited = node.rows.find((row) => row.origin === "inherited");
-  if (inherited) return ["faint", inherited.phase === "backward" ? "gradient inherits" : "inherits"];
+  if (node.inheritsIn) return ["faint", node.inheritsIn === "backward" ? "gradient inherits" : "inherits"];
   if (has("rounding") || has("identical")) return ["good", "✓"];
   return ["faint", node.rows.length ? "not compared" : ""];
 }
