@@ -9,15 +9,17 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use sha2::{Digest, Sha256};
 
 const FRONT: &str = "src/report/html/front";
-const SCRIPTS: [&str; 8] =
-    ["elements.js", "charts.js", "tree.js", "row.js", "compare.js", "advisor.js", "curves.js", "start.js"];
+/// They are joined into one script, in this order.
+const SCRIPTS: [&str; 11] =
+    ["elements", "charts", "tree", "row", "errors", "heat", "compare", "magnitudes", "advisor", "curves", "start"];
 /// Within the `charming` crate.
 const ECHARTS: &str = "src/asset/echarts-5.5.1.min.js";
 
 fn main() {
     println!("cargo::rerun-if-changed={FRONT}");
     let front = |name: &str| read(&Path::new(FRONT).join(name));
-    let (style, library, script) = (front("style.css"), read(&echarts()), SCRIPTS.map(front).concat());
+    let script = SCRIPTS.map(|name| front(&format!("{name}.js"))).concat();
+    let (style, library) = (front("style.css"), read(&echarts()));
     let (style_hash, library_hash, script_hash) = (hash(&style), hash(&library), hash(&script));
     let policy = format!(
         "default-src 'none'; base-uri 'none'; form-action 'none'; style-src {style_hash}; \

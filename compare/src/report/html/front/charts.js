@@ -64,7 +64,8 @@ function logScale(values, label, maxDecades = 14) {
   const bottom = Math.max(Math.floor(powers.reduce((a, b) => Math.min(a, b), top - 1)), top - maxDecades);
   const interval = Math.ceil((top - bottom) / 8);
   const high = bottom + interval * Math.ceil((top - bottom) / interval);
-  const hasFoot = values.some((value) => value < 10 ** bottom), hasHead = values.some((value) => !(value < Infinity));
+  const hasFoot = values.some((value) => value < 10 ** bottom),
+    hasHead = values.some((value) => !(value < Infinity));
   const [min, max] = [bottom - interval * hasFoot, high + interval * hasHead];
   const foot = powers.some((power) => power < bottom) ? "less" : "0";
   const formatter = (power) => (power < bottom ? foot : power > high ? "NaN, Inf" : label(10 ** power));

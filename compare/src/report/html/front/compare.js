@@ -2,7 +2,6 @@
 
 const MAX_ROWS_LISTED = 400;
 const MAX_RANKED = 10;
-const BAND_STRETCHES = 120;
 const NEXT_STEPS = {
   computation: "Give this module the golden run's input and run it alone. Then swap its kernel for a plain one.",
   non_finite: "Run tensortap advisor on the run that holds the NaN or Inf.",
@@ -17,18 +16,10 @@ const NEXT_STEPS = {
   update: "Compare the optimizers' learning rate, betas, epsilon, weight decay and clipping, and their saved state.",
   communication: "Record every rank of this group, and check the reduction's dtype and operation.",
 };
-const UNIT_STATES = {
-  introduced: ["✖", "an error is introduced"],
-  introduced_later: ["✖", "an error arrives, and another is introduced"],
-  received: ["↓", "an error arrives from another rank"],
-  inherited: ["▲", "inherits an earlier error"],
-  not_compared: ["?", "not compared"],
-  rounding: ["·", "rounding"],
-  identical: ["=", "identical"],
-};
 
 function comparePage(data) {
-  const { answer, units } = data, shown = element("div", { id: "unit" });
+  const { answer, units } = data,
+    shown = element("div", { id: "unit" });
   const places = units.map((unit) => `step ${unit.step}, rank ${unit.rank}`);
   const picker = element(
     "select",
@@ -49,29 +40,39 @@ function comparisonVerdict({ verdict: kind, culprit, missing, sensitivity, unpai
   if (culprit) {
     const { module, phase, step, rank, operator, cause } = culprit;
     const place = phase === "optimizer" ? "the optimizer" : `${moduleName(module)}, in ${phase}`;
-    const narrow = cause === "computation" && !operator && !unpaired && " Level \"mix\" records its operators too.";
-    return verdict("bad", `The runs part in ${place}, at step ${step} on rank ${rank}.`, facts(
-      ["Why", sentence(culprit.reason)],
-      ["Source", sourceLine(culprit)],
-      ["Defined at", filePlace(culprit.defined_at)],
-      ["Try next", NEXT_STEPS[cause], narrow],
-    ));
+    const narrow = cause === "computation" && !operator && !unpaired && ' Level "mix" records its operators too.';
+    return verdict(
+      "bad",
+      `The runs part in ${place}, at step ${step} on rank ${rank}.`,
+      facts(
+        ["Why", sentence(culprit.reason)],
+        ["Source", sourceLine(culprit)],
+        ["Defined at", filePlace(culprit.defined_at)],
+        ["Try next", NEXT_STEPS[cause], narrow],
+      ),
+    );
   }
   if (kind === "identical") return verdict("good", "The runs are identical: every value has the same bits.");
   if (kind === "undetermined") {
     const next = "Record what is missing, or pair other names with a mapping file, and compare again.";
-    return verdict("warn", "No fault was found, but data is missing.", facts(
-      ["Missing", bullets(missing.slice(0, 5))],
-      ["Try next", next],
-    ));
+    return verdict(
+      "warn",
+      "No fault was found, but data is missing.",
+      facts(["Missing", bullets(missing.slice(0, 5))], ["Try next", next]),
+    );
   }
   const unseen = sensitivity && `A fault that changes an output by less than ${percent(sensitivity.forward)}`;
   const noise = unpaired ? "Rounding or quantisation" : "Rounding";
-  return verdict("good", `${noise} explains every difference between the runs.`, unseen && `${unseen} could go unseen.`);
+  return verdict(
+    "good",
+    `${noise} explains every difference between the runs.`,
+    unseen && `${unseen} could go unseen.`,
+  );
 }
 
 function unitView(unit, isCulprits, { culprit, ranking }, picker) {
-  const rows = rowsOf(unit), nodes = modulesOf(rows, ranking);
+  const rows = rowsOf(unit),
+    nodes = modulesOf(rows, ranking);
   const blamed = isCulprits ? nodes.get(culprit.module) : undefined;
   const focus =
     rows.find((row) => isCulprits && row.name === culprit.value) ??
@@ -105,7 +106,8 @@ function unitView(unit, isCulprits, { culprit, ranking }, picker) {
   // Once the tree is in the page, and can scroll.
   queueMicrotask(() => open(focus));
 
-  const plot = element("div", {}), marked = unit.focus === null ? null : focus;
+  const plot = element("div", {}),
+    marked = unit.focus === null ? null : focus;
   const withInputs = element("input", { type: "checkbox", onchange: () => showPlot() });
   const isPlotted = (row) =>
     row.error !== undefined && (row.isResult || row.origin === "introduced" || withInputs.checked);
@@ -133,108 +135,6 @@ function mostTelling(rows) {
   return rows.find((row) => row.origin === "introduced") ?? greatest(rows, nearness);
 }
 
-function errorPlot(rows, marked, isCulprit, onChoose) {
-  if (!rows.length) return hint("Nothing was compared in this step and rank.");
-  const band = roundoffBand(rows), backward = rows.find((row) => row.phase === "backward");
-  const scale = logScale([...rows.map((row) => row.error), ...band.flatMap(([, ...ends]) => ends)], percent);
-  const points = (name, origins, tone, symbol, symbolSize) => ({
-    type: "scatter", name, symbol, symbolSize, color: colour(tone), progressive: 0, clip: false, z: symbolSize,
-    data: rows.flatMap((row, at) => (origins.includes(row.origin) ? [[row.position, scale.place(row.error), at]] : [])),
-  });
-  const edge = { type: "line", symbol: "none", silent: true, step: "end", lineStyle: { width: 0 }, z: 1 };
-  const size = rows.length > 1500 ? 4 : 6;
-  const settings = () => ({
-    grid: { left: 70, right: 40, top: 44, bottom: 44 },
-    legend: { right: 0, data: [{ name: "expected round-off", icon: "rect" }, "rounding", "inherited", "introduced"] },
-    tooltip: tooltip(({ value: [, , at] }) => [
-      rows[at].name,
-      `${rows[at].origin}: ${percent(rows[at].error)}, with ${percent(rows[at].allowed)} allowed`,
-    ]),
-    dataZoom: zoom(),
-    xAxis: { type: "value", min: 0, max: "dataMax", minInterval: 1, splitLine: { show: false } },
-    yAxis: scale.axis,
-    series: [
-      {
-        ...edge,
-        name: "expected round-off",
-        color: colour("band"),
-        areaStyle: { origin: "start", opacity: 1 },
-        data: band.map(([position, allowed]) => [position, scale.place(allowed)]),
-      },
-      points("rounding", ["rounding", "identical"], "good", "circle", size),
-      points("inherited", ["inherited"], "warn", "triangle", size + 1),
-      points("introduced", ["introduced"], "bad", CROSS, 12),
-      {
-        ...edge,
-        markLine: rules(
-          backward && [{ xAxis: backward.position }, "backward", "faint", "insideStartTop"],
-          marked && [{ xAxis: marked.position }, isCulprit ? "culprit" : "first finding", "bad"],
-        ),
-      },
-    ],
-  });
-  const onClick = ({ seriesType, value }) => seriesType === "scatter" && onChoose(rows[value[2]]);
-  return chart("Relative error against order of execution, on a log scale", 300, settings, onClick);
-}
-
-/**
- * What rounding is allowed, as the upper quartile of each stretch. After a fault the allowance holds the fault's
- * error too, so there the band stays where it was.
- */
-function roundoffBand(rows) {
-  const length = Math.max(Math.ceil(rows.length / BAND_STRETCHES), 8), band = [];
-  const fault = rows.findIndex((row) => ["introduced", "inherited"].includes(row.origin));
-  const sound = rows.slice(0, fault < 0 ? rows.length : fault + (rows[fault].origin === "introduced"));
-  for (let start = 0; start < sound.length; start += length) {
-    const stretch = sound.slice(start, start + length).map((row) => row.allowed);
-    const allowed = stretch.filter((one) => one > 0 && one < Infinity).sort((a, b) => a - b);
-    if (allowed.length) band.push([band.length ? sound[start].position : 0, allowed[Math.floor(0.75 * allowed.length)]]);
-  }
-  if (!band.length) band.push([0, greatest(rows, (row) => row.roundoff).roundoff]);
-  return [...band, [rows.at(-1).position, band.at(-1)[1]]];
-}
-
-function heatMap({ heat: { steps, ranks, cells }, units }, show) {
-  const scale = logScale(cells.map((cell) => parsed(cell[3])), percent, 8), { min, max, axisLabel } = scale.axis;
-  const holds = ([first, last], value) => first <= value && value <= last;
-  const unitAt = ([step, rank]) => units.findIndex((one) => holds(steps[step], one.step) && holds(ranks[rank], one.rank));
-  const datum = (cell) => ({
-    value: [cell[1], cell[0], scale.place(parsed(cell[3]))],
-    itemStyle: { borderColor: colour("card"), borderWidth: 2 },
-    label: { fontWeight: unitAt(cell) < 0 ? "normal" : "bold" },
-  });
-  const words = ({ dataIndex }) => {
-    const [, , state, error] = cells[dataIndex], hasRoom = ranks.length <= 12 && error !== 0;
-    return `${UNIT_STATES[state][0]}${hasRoom ? ` ${percent(error)}` : ""}`;
-  };
-  const settings = () => ({
-    grid: { left: 80, right: 90, top: 6, bottom: 40 },
-    tooltip: tooltip(({ dataIndex }) => {
-      const [step, rank, state, error] = cells[dataIndex];
-      return [
-        `step ${spanOf(steps[step])}, rank ${spanOf(ranks[rank])}: ${UNIT_STATES[state][1]}`,
-        `largest error ${percent(error)}`,
-        unitAt(cells[dataIndex]) < 0 ? "Its rows are not in this page" : "Click for its rows",
-      ];
-    }),
-    xAxis: { type: "category", data: ranks.map(spanOf), ...named("rank") },
-    yAxis: { type: "category", data: steps.map(spanOf), inverse: true, ...named("step"), nameGap: 56 },
-    visualMap: heatKey(min, max, [max, min].map(axisLabel.formatter)),
-    series: {
-      type: "heatmap", progressive: 0, data: cells.map(datum),
-      label: { show: true, color: colour("ink"), formatter: words },
-    },
-  });
-  const onClick = ({ dataIndex }) => {
-    if (unitAt(cells[dataIndex]) < 0) return;
-    show(unitAt(cells[dataIndex]));
-    document.getElementById("unit").scrollIntoView();
-  };
-  const key = [...new Set(cells.map((cell) => cell[2]))].map((state) => UNIT_STATES[state].join(" "));
-  const drawn = chart("Largest error by step and rank", Math.max(140, 46 + 20 * steps.length), settings, onClick);
-  return section("Largest error by step and rank", hint(key.join("\u2003")), drawn);
-}
-
 /** The answer to read when every layer differs, as after quantisation. */
 function rankingTable(ranking) {
   const row = ({ module, operation, introduced, unexplained }) => [
@@ -249,22 +149,32 @@ function omissions({ answer, units, unit_count: unitCount }) {
   const { paired, incomparable, target_only: targetOnly, golden_only: goldenOnly } = answer.coverage;
   const by = { elements: "element by element", sketches: "by their summaries", statistics: "by statistics alone" };
   const [held, all] = [units.reduce((sum, unit) => sum + unit.rows.length, 0), paired + targetOnly + goldenOnly];
-  const files = answer.reports, few = (items) => (items.length > 50 ? [...items.slice(0, 50), "and more"] : items);
+  const files = answer.reports,
+    few = (items) => (items.length > 50 ? [...items.slice(0, 50), "and more"] : items);
   const others = units.length < unitCount && " To see another step and rank here, compare with --step and --rank.";
   return section(
     "What was not compared",
-    element("p", {}, `Compared ${counted(paired - incomparable, "value")} ${by[answer.evidence] ?? "in all"}. `,
+    element(
+      "p",
+      {},
+      `Compared ${counted(paired - incomparable, "value")} ${by[answer.evidence] ?? "in all"}. `,
       `In the target only: ${whole(targetOnly)}. In the golden run only: ${whole(goldenOnly)}. `,
-      `Paired, but not comparable: ${whole(incomparable)}.`),
+      `Paired, but not comparable: ${whole(incomparable)}.`,
+    ),
     titled("Missing", few(answer.missing)),
     titled("Unpaired in the target", few(answer.unpaired?.target ?? [])),
     titled("Unpaired in the golden run", few(answer.unpaired?.golden ?? [])),
     titled("Notes", few(answer.notes)),
     element("h3", {}, "Left to the sheets"),
-    element("p", { id: "left" },
+    element(
+      "p",
+      { id: "left" },
       `This page holds ${whole(held)} of ${counted(all, "row")}`,
-      unitCount > 1 && `, from ${units.length} of ${whole(unitCount)} pairs of step and rank`, ".", others,
+      unitCount > 1 && `, from ${units.length} of ${whole(unitCount)} pairs of step and rank`,
+      ".",
+      others,
       files.length > 0 && [held < all ? " The rest is left to " : " The sheets are ", code(files[0])],
-      files.length > 1 && ` and ${counted(files.length - 1, "more file")}`),
+      files.length > 1 && ` and ${counted(files.length - 1, "more file")}`,
+    ),
   );
 }

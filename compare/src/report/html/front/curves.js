@@ -1,7 +1,8 @@
 // The page of `curves`.
 
 function curvesPage(data) {
-  const { metrics, axis, tolerance } = data, shown = element("section", {});
+  const { metrics, axis, tolerance } = data,
+    shown = element("section", {});
   const state = (metric) => {
     if (!metric.compared_steps) return "? not compared";
     if (!metric.judged) return "· not judged";
@@ -43,10 +44,14 @@ function curvesVerdict({ verdict: kind, metrics: [first], axis, tolerance, gaps 
   }
   const start = (first.first_difference ?? first.parts).step;
   const earlier = start < first.parts.step && ` Try ${axis} ${start} too, where it first differs.`;
-  return verdict("bad", `The curves part at ${axis} ${first.parts.step}, by more than ${limit}.`, facts(
-    ["First", code(first.name), ` at ${pairWords(first.parts, axis)}`],
-    ["Try next", "Record both runs up to there with tensortap dump, and run tensortap compare.", earlier],
-  ));
+  return verdict(
+    "bad",
+    `The curves part at ${axis} ${first.parts.step}, by more than ${limit}.`,
+    facts(
+      ["First", code(first.name), ` at ${pairWords(first.parts, axis)}`],
+      ["Try next", "Record both runs up to there with tensortap dump, and run tensortap compare.", earlier],
+    ),
+  );
 }
 
 function metricView(metric, axis, tolerance) {
@@ -60,39 +65,76 @@ function metricView(metric, axis, tolerance) {
   const dots = (points) => (points.length < 40 ? { symbol: "circle", symbolSize: 5 } : { symbol: "none" });
   const reach = 1.2 * tolerance;
   const settings = () => ({
-    grid: [{ left: 70, right: 40, top: 48, height: 200 }, { left: 70, right: 40, top: 304, bottom: 60 }],
+    grid: [
+      { left: 70, right: 40, top: 48, height: 200 },
+      { left: 70, right: 40, top: 304, bottom: 60 },
+    ],
     legend: { right: 0, data: [...sideKeys(), ...(broken.length ? ["NaN or Inf"] : [])] },
     dataZoom: zoom([0, 1]),
     axisPointer: { link: [{ xAxisIndex: "all" }] },
-    tooltip: tooltip(([{ axisValue: step }]) => [
-      `${axis} ${step}`,
-      ...SIDES.map((side, at) => lines[at].has(step) && `${side}: ${number(lines[at].get(step), 6)}`),
-      lines[2].has(step) && `Difference: ${percent(lines[2].get(step))}`,
-    ], "axis"),
+    tooltip: tooltip(
+      ([{ axisValue: step }]) => [
+        `${axis} ${step}`,
+        ...SIDES.map((side, at) => lines[at].has(step) && `${side}: ${number(lines[at].get(step), 6)}`),
+        lines[2].has(step) && `Difference: ${percent(lines[2].get(step))}`,
+      ],
+      "axis",
+    ),
     xAxis: [xAxis, { ...xAxis, gridIndex: 1, ...named(axis) }],
     yAxis: [
       { type: "value", scale: true, axisLabel: { formatter: (value) => number(value, 6) } },
       {
-        type: "value", gridIndex: 1, splitNumber: 3, axisLabel: { formatter: percent },
-        name: `Target - golden, as a share of golden. The band is ±${percent(tolerance)}`, nameTextStyle: { align: "left" },
+        type: "value",
+        gridIndex: 1,
+        splitNumber: 3,
+        axisLabel: { formatter: percent },
+        name: `Target - golden, as a share of golden. The band is ±${percent(tolerance)}`,
+        nameTextStyle: { align: "left" },
       },
       { type: "value", show: false, min: 0, max: 1 },
     ],
     series: [
-      ...[metric.target, metric.golden].map((points, at) => ({ ...sideLine(at), ...dots(points), data: finite(points) })),
+      ...[metric.target, metric.golden].map((points, at) => ({
+        ...sideLine(at),
+        ...dots(points),
+        data: finite(points),
+      })),
       {
-        type: "scatter", name: "NaN or Inf", yAxisIndex: 2, symbol: CROSS, color: colour("bad"), clip: false,
+        type: "scatter",
+        name: "NaN or Inf",
+        yAxisIndex: 2,
+        symbol: CROSS,
+        color: colour("bad"),
+        clip: false,
         data: broken.map(([step]) => [step, 1]),
         markLine: rules(parting(`parts at ${metric.parts?.step}`)),
       },
       {
-        type: "line", xAxisIndex: 1, yAxisIndex: 1, color: colour("ink"), lineStyle: { width: 1.5 },
-        ...dots(metric.difference), data: finite(metric.difference),
+        type: "line",
+        xAxisIndex: 1,
+        yAxisIndex: 1,
+        color: colour("ink"),
+        lineStyle: { width: 1.5 },
+        ...dots(metric.difference),
+        data: finite(metric.difference),
         markLine: rules(parting("")),
-        markArea: { silent: true, itemStyle: { color: colour("band") }, data: [[{ yAxis: -tolerance }, { yAxis: tolerance }]] },
+        markArea: {
+          silent: true,
+          itemStyle: { color: colour("band") },
+          data: [[{ yAxis: -tolerance }, { yAxis: tolerance }]],
+        },
       },
       // Unseen, but they keep the whole band within the axis.
-      { type: "scatter", xAxisIndex: 1, yAxisIndex: 1, symbol: "none", data: [[min, -reach], [min, reach]] },
+      {
+        type: "scatter",
+        xAxisIndex: 1,
+        yAxisIndex: 1,
+        symbol: "none",
+        data: [
+          [min, -reach],
+          [min, reach],
+        ],
+      },
     ],
   });
   return [

@@ -18,7 +18,13 @@ function fill(parent, ...children) {
 const code = (text) => text && element("code", {}, text);
 const hint = (...text) => element("p", { class: "faint" }, text);
 const section = (title, ...body) => element("section", {}, element("h2", {}, title), body);
-const bullets = (items) => items.length > 0 && element("ul", {}, items.map((item) => element("li", {}, item)));
+const bullets = (items) =>
+  items.length > 0 &&
+  element(
+    "ul",
+    {},
+    items.map((item) => element("li", {}, item)),
+  );
 const titled = (title, items) => items.length > 0 && [element("h3", {}, title), bullets(items)];
 const options = (labels) => labels.map((label, value) => element("option", { value }, label));
 
@@ -30,7 +36,12 @@ function facts(...pairs) {
 }
 
 function table(headers, rows) {
-  const row = (tag) => (cells) => element("tr", {}, cells.map((cell) => element(tag, {}, cell)));
+  const row = (tag) => (cells) =>
+    element(
+      "tr",
+      {},
+      cells.map((cell) => element(tag, {}, cell)),
+    );
   return element("table", {}, row("th")(headers), rows.map(row("td")));
 }
 
@@ -53,12 +64,14 @@ const parsed = (value) => (typeof value === "string" ? { inf: Infinity, "-inf": 
 function number(given, digits = 4) {
   const value = parsed(given);
   if (!Number.isFinite(value)) return String(value).replace("inity", "");
-  const rounded = Number(value.toPrecision(digits)), size = Math.abs(rounded);
+  const rounded = Number(value.toPrecision(digits)),
+    size = Math.abs(rounded);
   return size !== 0 && (size < 1e-3 || size >= 1e6) ? rounded.toExponential().replace("+", "") : String(rounded);
 }
 
 function percent(given) {
-  const share = parsed(given), size = Math.abs(share);
+  const share = parsed(given),
+    size = Math.abs(share);
   if (!Number.isFinite(share)) return "NaN or Inf";
   return size >= 1e-4 && size < 1e3 ? `${number(100 * share, size < 0.1 ? 2 : 3)} %` : number(share, 2);
 }

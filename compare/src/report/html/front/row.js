@@ -11,11 +11,18 @@ const originOf = (row) => ORIGINS[row.origin] ?? ["?", "warn", "Nothing is known
 
 function rowsOf({ rows, texts, stacks, pictures }) {
   const drawn = new Map(pictures);
-  const side = ([name, datum, stack, statistics, nan, inf]) => (
-    { name: texts[name], datum: texts[datum], stack: stacks[stack], statistics, nan, inf, texts }
-  );
+  const side = ([name, datum, stack, statistics, nan, inf]) => ({
+    name: texts[name],
+    datum: texts[datum],
+    stack: stacks[stack],
+    statistics,
+    nan,
+    inf,
+    texts,
+  });
   return rows.map(([position, module, madeIn, phase, origin, isResult, errors, given]) => {
-    const [error, roundoff, allowed] = (errors ?? []).map(parsed), sides = given.map((one) => one && side(one));
+    const [error, roundoff, allowed] = (errors ?? []).map(parsed),
+      sides = given.map((one) => one && side(one));
     const words = { module: texts[module], madeIn: texts[madeIn], phase: texts[phase], origin: texts[origin] };
     const name = (sides[0] ?? sides[1]).name;
     return { position, name, ...words, isResult, error, roundoff, allowed, sides, picture: drawn.get(position) };
@@ -23,7 +30,8 @@ function rowsOf({ rows, texts, stacks, pictures }) {
 }
 
 function rowDetail(row, hasPictures) {
-  const [sign, tone, meaning] = originOf(row), [target, golden] = row.sides;
+  const [sign, tone, meaning] = originOf(row),
+    [target, golden] = row.sides;
   const cells = (side) =>
     side?.statistics
       ? [side.datum, ...side.statistics.map((value) => number(value, 5)), whole(side.nan), whole(side.inf)]
@@ -50,25 +58,32 @@ function rowDetail(row, hasPictures) {
       row.sides.map((side, index) => [SIDES[index], ...cells(side)]),
     ),
     row.picture && element("div", { class: "halves" }, histograms(row.picture), errorMap(row.picture)),
-    !row.picture && row.error > 0 && target.statistics && hint(
-      hasPictures
-        ? "Histograms and a map of the error are in this page only for the rows marked ▦."
-        : "Histograms and a map of the error need both runs' tensors: record with task \"tensor\", or a tensor_list.",
-    ),
+    !row.picture &&
+      row.error > 0 &&
+      target.statistics &&
+      hint(
+        hasPictures
+          ? "Histograms and a map of the error are in this page only for the rows marked ▦."
+          : 'Histograms and a map of the error need both runs\' tensors: record with task "tensor", or a tensor_list.',
+      ),
     element("div", { class: "halves" }, row.sides.map(stack)),
   ];
 }
 
 function histograms({ range, histograms: counts }) {
-  const [low, high] = range.map(parsed), middle = (bin) => low + ((bin + 0.5) * (high - low)) / counts[0].length;
+  const [low, high] = range.map(parsed),
+    middle = (bin) => low + ((bin + 0.5) * (high - low)) / counts[0].length;
   const scale = logScale(counts.flat(), number);
   const settings = () => ({
     grid: { left: 60, right: 16, top: 28, bottom: 40 },
     legend: { data: sideKeys() },
-    tooltip: tooltip(([{ dataIndex: bin }]) => [
-      `around ${number(middle(bin), 3)}`,
-      ...counts.map((side, index) => `${SIDES[index]}: ${whole(side[bin])}`),
-    ], "axis"),
+    tooltip: tooltip(
+      ([{ dataIndex: bin }]) => [
+        `around ${number(middle(bin), 3)}`,
+        ...counts.map((side, index) => `${SIDES[index]}: ${whole(side[bin])}`),
+      ],
+      "axis",
+    ),
     xAxis: { type: "category", data: counts[0].map((_, bin) => number(middle(bin), 2)), ...named("value") },
     yAxis: scale.axis,
     series: counts.map((side, index) => ({ ...sideLine(index), step: "middle", data: side.map(scale.place) })),

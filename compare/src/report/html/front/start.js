@@ -1,7 +1,8 @@
 // Draws the page that the data asks for.
 
 const data = JSON.parse(document.getElementById("data").textContent);
-const system = matchMedia("(prefers-color-scheme: dark)"), root = document.documentElement;
+const system = matchMedia("(prefers-color-scheme: dark)"),
+  root = document.documentElement;
 const themeButton = element("button", { onclick: () => setTheme(root.dataset.theme !== "dark") });
 
 function setTheme(isDark) {

@@ -63,7 +63,9 @@ function moduleTree(nodes, culprit, onChoose) {
       choose(shown[0]);
     },
   });
-  let shown = [], items = [], chosen;
+  let shown = [],
+    items = [],
+    chosen;
 
   function render() {
     const query = search.value.trim().toLowerCase();
@@ -77,7 +79,8 @@ function moduleTree(nodes, culprit, onChoose) {
   }
 
   function item(node, index, isFlat) {
-    const opens = !isFlat && node.children.length > 0, [tone, words] = badge(node, culprit);
+    const opens = !isFlat && node.children.length > 0,
+      [tone, words] = badge(node, culprit);
     const level = isFlat ? 1 : node.depth + 1;
     const state = { "aria-level": level, "aria-expanded": opens ? Boolean(node.isOpen) : null };
     const onclick = (event) => {
@@ -121,7 +124,8 @@ function moduleTree(nodes, culprit, onChoose) {
   }
 
   function onkeydown(event) {
-    const at = shown.indexOf(chosen), opens = items[at]?.hasAttribute("aria-expanded");
+    const at = shown.indexOf(chosen),
+      opens = items[at]?.hasAttribute("aria-expanded");
     const action = {
       ArrowDown: () => choose(shown[at + 1]),
       ArrowUp: () => choose(shown[at - 1]),
