@@ -29,32 +29,35 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def context(browser):
-    context = browser.new_context(viewport={"width": 1366, "height": 768}, offline=True)
-    context.set_default_timeout(120_000)
-    return context
-
-
-@pytest.fixture
-def visit(context):
-    page, problems, visited = context.new_page(), [], []
-    page.on("request", lambda request: request.url in visited or problems.append(request.url))
+def tab(browser):
+    """One for all tests, since starting a renderer costs more than drawing a page."""
+    page, problems = browser.new_page(viewport={"width": 1366, "height": 768}, offline=True), []
+    page.set_default_timeout(120_000)
+    page.on("request", lambda request: problems.append(request.url))
     page.on("console", lambda message: problems.append(message.text))
     page.on("pageerror", lambda error: problems.append(error.stack))
     page.on("dialog", lambda dialog: problems.append(dialog.message) or dialog.dismiss())
+    return page, problems
+
+
+@pytest.fixture
+def visit(tab):
+    page, problems = tab
+    page.emulate_media(color_scheme="light")
+    problems.clear()
 
     def run(path):
         assert stat.S_IMODE(Path(path).stat().st_mode) & ~0o640 == 0
-        visited.append(Path(path).absolute().as_uri())
-        page.goto(visited[-1])
+        address = Path(path).absolute().as_uri()
+        page.goto(address)
         settle(page)
-        assert problems == []
+        assert problems == [address]
+        problems.clear()
         return page
 
     run.problems = problems
     yield run
     settle(page)
-    page.close()
     assert problems == []
 
 
@@ -286,23 +289,17 @@ def test_the_advisor_draws_the_way_to_the_end_of_the_dtype(visit, cli):
     assert "No NaN" in visit(cli("advisor", "-i", "healthy", "--json", status=0).answer["page"]).inner_text("h1")
 
 
-def test_the_advisor_draws_ranks_as_lanes(visit, python, cli):
-    source = """
-        import os, tensortap, torch, torch.distributed as dist
-        rank = int(os.fork() == 0)
-        dist.init_process_group("gloo", init_method=f"file://{os.getcwd()}/store", rank=rank, world_size=2)
-        class Shared(torch.nn.Module):
-            def forward(self, x):
-                x = x.log()
-                dist.all_reduce(x)
-                return x
-        model = Shared()
-        with tensortap.capture(model, "dump", level="mix"):
-            model(torch.tensor([1.0, 0.5 - rank]))
-        dist.barrier()
-        os._exit(0 if rank else os.waitstatus_to_exitcode(os.wait()[1]))
-    """
-    python(source)
+def test_the_advisor_draws_ranks_as_lanes(visit, cli):
+    def call(*numbers):
+        kind = {"type": "torch.Tensor", "dtype": "torch.float32", "shape": [4, 8]}
+        given, result = ({**kind, **dict.fromkeys(["Max", "Min", "Mean", "Norm"], number)} for number in numbers)
+        return {"input_args": [given], "input_kwargs": {}, "output": [result]}
+
+    for rank, own in enumerate([1.0, math.nan]):
+        calls = {"Torch.log": (2.0, own), "Distributed.all_reduce": (own, math.nan), "Torch.abs": (math.nan, math.nan)}
+        data = {f"{name}.0.forward": call(*numbers) for name, numbers in calls.items()}
+        Path(f"dump/step0/rank{rank}").mkdir(parents=True)
+        Path(f"dump/step0/rank{rank}/dump.json").write_text(json.dumps({"level": "L1", "data": data}))
     page = visit(cli("advisor", "-i", "dump", "--json", status=1).answer["page"])
     assert on_chart(page, "lanes", "chart.getOption().yAxis[0].data") == ["rank 0", "rank 1"]
     graph = series(page, "lanes")[0]

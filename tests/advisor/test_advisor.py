@@ -138,7 +138,8 @@ def test_an_empty_folder_is_undetermined_and_a_missing_one_an_error(cli):
 
 def test_the_log_holds_what_is_printed(cli, dumps):
     printed = cli("-f", "pytorch", "advisor", "-i", dumps / "through_ddp/mix", "-o", "logs/a.log", status=1).stdout
-    assert Path("logs/a.log").read_text() == printed and Path("logs/a.log").stat().st_mode & 0o007 == 0
+    assert Path("logs/a.log").read_text() + "In a browser: logs/report.html\n" == printed
+    assert Path("logs/a.log").stat().st_mode & 0o007 == 0
     assert printed.startswith("1. blocks.0.act, backward, step 1, rank 2 on ") and "sent to ranks 0, 1, 3" in printed
 
 

@@ -18,7 +18,7 @@ const LOG: &str = "advisor.log";
 pub struct Flags {
     #[command(flatten)]
     input: Input,
-    /// The file that gets what is printed, or a folder for it. report.html goes beside it
+    /// The file that gets the answer, or a folder for it. report.html goes beside it
     #[arg(short, long, alias = "output_path", value_name = "FILE", default_value = LOG)]
     output: PathBuf,
 }
