@@ -234,6 +234,21 @@ def test_steps_by_ranks_and_what_was_not_compared(visit, cli):
         assert words in visit(answer["page"]).inner_text("h1")
 
 
+def test_a_collectors_root_has_one_page_with_the_stage_at_fault(visit, cli):
+    for root, factor in [("golden", 1), ("target", math.nan)]:
+        model = mlp()
+        record(model, f"{root}/actor_compute_log_prob", features())
+        scaled(model[1], factor)
+        record(model, f"{root}/actor_update", features())
+    page = visit(cli("compare", "target", "golden", "--json", status=1).answer["page"])
+    assert "in actor_update, module 1," in page.inner_text("h1") and "culprit" in page.inner_text(CHOSEN)
+    assert [str(path) for path in Path("output").rglob("*.html")] == ["output/report.html"]
+    page = visit(cli("advisor", "-i", "target", "--json", status=1).answer["page"])
+    assert "in actor_update, module 1," in page.inner_text("h1") and "rank 0, in actor_update" in page.inner_text(
+        "main"
+    )
+
+
 class Relay(nn.Module):
     """A hundred rows for one operator."""
 

@@ -27,7 +27,7 @@ pub enum Doubt {
 }
 
 impl Doubt {
-    fn factor(&self) -> f64 {
+    pub fn factor(&self) -> f64 {
         match self {
             Self::NoRecordOfItsMaking | Self::OlderThanTheDump | Self::CauseInTransitUnknown => 0.9,
             Self::FewReferences | Self::MayDependOnRank | Self::Incomplete(_) => 0.8,
@@ -52,10 +52,13 @@ impl Doubt {
     }
 }
 
+pub fn rounded(confidence: f64) -> f64 {
+    (confidence * 100.0).round().max(1.0) / 100.0
+}
+
 impl Suspect {
     pub fn confidence(&self) -> f64 {
-        let product: f64 = self.doubts.iter().map(Doubt::factor).product();
-        (product * 100.0).round().max(1.0) / 100.0
+        rounded(self.doubts.iter().map(Doubt::factor).product())
     }
 
     fn own_doubts(&self) -> impl Iterator<Item = Doubt> + use<> {

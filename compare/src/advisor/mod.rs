@@ -16,10 +16,13 @@ mod place;
 mod scaler;
 mod sizes;
 mod spread;
+mod stages;
 mod survey;
 mod suspects;
 mod twins;
 mod words;
+
+use std::path::Path;
 
 use indexmap::{IndexMap, IndexSet};
 use indicatif::ProgressBar;
@@ -28,6 +31,7 @@ use tensortap_format::entry::Step;
 
 use crate::Result;
 use crate::model::ValueIx;
+use crate::read::collector::Root;
 use crate::read::{Dump, Extent};
 use crate::report::ranges;
 use confidence::Doubt;
@@ -70,7 +74,11 @@ struct Run<'a> {
     tensors: usize,
 }
 
-pub fn advise(dump: &Dump) -> Result<Advice> {
+pub fn advise(path: &Path) -> Result<Advice> {
+    Root::open(path)?.map_or_else(|| advise_on(&Dump::open(path)?), stages::advise)
+}
+
+fn advise_on(dump: &Dump) -> Result<Advice> {
     let threads = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads().min(MAX_THREADS)).build();
     threads.map_err(std::io::Error::other)?.install(|| Run::new(dump).advise())
 }

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use super::{Status, write_json};
 use crate::advisor::{Advice, advise};
-use crate::read::Dump;
 use crate::report::advice::{anomalies, write_advice};
 use crate::report::html;
 use crate::{Error, Result};
@@ -36,7 +35,7 @@ pub struct OverflowFlags {
 
 #[derive(clap::Args)]
 struct Input {
-    /// A whole run, a step or a rank
+    /// A whole run, a step, a rank, or the root of a verl collector
     #[arg(short, long, alias = "input_path", value_name = "DUMP")]
     input: PathBuf,
     /// Print the answer as one JSON object
@@ -46,21 +45,20 @@ struct Input {
 
 pub fn run(Flags { input, output }: Flags, out: &mut dyn Write) -> Result<Status> {
     let is_folder = output.is_dir() || output.as_os_str().as_encoded_bytes().ends_with(b"/");
-    let dump = Dump::open(&input.input)?;
-    answer(&dump, &advise(&dump)?, &input, &if is_folder { output.join(LOG) } else { output }, out)
+    let advice = advise(&input.input)?;
+    answer(&advice, &input, &if is_folder { output.join(LOG) } else { output }, out)
 }
 
 pub fn run_overflow_check(OverflowFlags { input, output }: OverflowFlags, out: &mut dyn Write) -> Result<Status> {
-    let dump = Dump::open(&input.input)?;
-    let advice = advise(&dump)?;
+    let advice = advise(&input.input)?;
     if !advice.findings.is_empty() {
         let name = format!("anomaly_analyze_{}.json", jiff::Timestamp::now().as_nanosecond());
         save(&output.join(name), format!("{:#}\n", anomalies(&advice)).as_bytes())?;
     }
-    answer(&dump, &advice, &input, &output.join(LOG), out)
+    answer(&advice, &input, &output.join(LOG), out)
 }
 
-fn answer(dump: &Dump, advice: &Advice, input: &Input, log: &Path, out: &mut dyn Write) -> Result<Status> {
+fn answer(advice: &Advice, input: &Input, log: &Path, out: &mut dyn Write) -> Result<Status> {
     let mut text = Vec::new();
     write_advice(&mut text, advice)?;
     if !input.json {
@@ -70,7 +68,7 @@ fn answer(dump: &Dump, advice: &Advice, input: &Input, log: &Path, out: &mut dyn
     save(log, &text)?;
     // Nothing belongs beside /dev/null or /dev/stdout.
     let folder = log.parent().filter(|_| log.symlink_metadata().is_ok_and(|log| log.is_file()));
-    let page = folder.map(|folder| html::advice::save(folder, dump, advice)).transpose()?;
+    let page = folder.map(|folder| html::advice::save(folder, &input.input, advice)).transpose()?;
     if input.json {
         write_json(out, &html::with_page(advice, page.as_deref()))?;
     } else {

@@ -1,11 +1,10 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use tensortap_format::layout::step_folder;
-
 use super::{Status, write_json};
 use crate::export::{self, Folder, Format};
-use crate::read::{Detail, Dump, Unit};
+use crate::read::collector::{Contents, Piece};
+use crate::read::{Detail, Dump};
 use crate::report::terminal::write_list;
 use crate::{Error, Result};
 
@@ -15,7 +14,7 @@ use crate::{Error, Result};
     after_help = "Examples:\n  tensortap export dump/step0 -o tensors --format npy\n  tensortap export dump -o for_msprobe --format msprobe"
 )]
 pub struct Flags {
-    /// A whole run, a step, a rank or a file of tensors
+    /// A whole run, a step, a rank, a verl collector's root or a file of tensors
     dump: PathBuf,
     /// The folder in which a folder for each step and rank is made
     #[arg(short, long, value_name = "DIR")]
@@ -28,23 +27,20 @@ pub struct Flags {
 }
 
 pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
-    let dump = Dump::open(&flags.dump)?;
-    if flags.format == Format::Atb && !dump.is_atb() {
+    let (dump, is_atb) = (Contents::open(&flags.dump)?, flags.format == Format::Atb);
+    if is_atb && !Dump::open(&flags.dump)?.is_atb() {
         return Err(Error::malformed(&flags.dump, "it holds no ATB dump. For this one, use --format msprobe or npy"));
     }
-    let place = |unit: &Unit| match flags.format {
-        Format::Atb => flags.output.join(export::ATB_ROOT),
-        _ => flags.output.join(step_folder(unit.step)).join(unit.folder.to_string()),
-    };
-    if let Some(taken) = dump.units.iter().map(place).find(|path| path.symlink_metadata().is_ok()) {
+    let place = |piece: &Piece| flags.output.join(if is_atb { export::ATB_ROOT.into() } else { piece.to_string() });
+    if let Some(taken) = dump.pieces.iter().map(place).find(|path| path.symlink_metadata().is_ok()) {
         return Err(Error::Usage(format!("{} exists already. Remove it, or choose another -o", taken.display())));
     }
     let (mut tensors, mut records, mut gaps, mut damaged) = (0, 0, Vec::new(), false);
-    for unit in &dump.units {
-        let trace = if flags.format == Format::Atb { unit.read_as_recorded(Detail::Everything) } else { unit.read() }?;
-        tensors += export::write(&trace, unit, flags.format, &mut Folder::new(place(unit)))?;
+    for piece in &dump.pieces {
+        let trace = if is_atb { piece.unit.read_as_recorded(Detail::Everything) } else { piece.read() }?;
+        tensors += export::write(&trace, &piece.unit, flags.format, &mut Folder::new(place(piece)))?;
         records += trace.records().len();
-        gaps.extend(trace.gaps.iter().map(|gap| format!("{unit}: {gap}")));
+        gaps.extend(trace.gaps.iter().map(|gap| format!("{piece}: {gap}")));
         damaged |= trace.damaged;
     }
     let has_data = tensors > 0 || (matches!(flags.format, Format::Msprobe | Format::Atb) && records > 0);

@@ -2,11 +2,14 @@
 
 pub mod atb;
 mod checkpoint;
+pub mod collector;
 pub mod files;
 mod leftovers;
 mod msprobe;
 mod native;
 mod ranks;
+mod single_save;
+pub mod stage;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -95,13 +98,13 @@ impl Unit {
     /// With an ATB dump's tensors as ATB gave them, and nothing from its topology.
     pub fn read_as_recorded(&self, detail: Detail) -> Result<Trace> {
         let mut trace = match Format::of(&self.path) {
-            Some(Format::Native) | None => return native::read(&self.path),
+            Some(Format::Native) | None => native::read(&self.path)?,
             Some(Format::Msprobe(file)) => msprobe::read(&file)?,
             Some(Format::Atb) => atb::read(&self.path, detail)?,
             Some(Format::MsitTorch) => atb::torch::read(&self.path, detail)?,
             Some(Format::Checkpoint) => checkpoint::read(&self.path)?,
         };
-        // Only their folders' names tell these.
+        // Only the folders' names tell these for other tools, and for the steps of verl's profiler.
         (trace.header.step, trace.header.rank) = (self.step, self.folder.rank);
         Ok(trace)
     }

@@ -7,6 +7,7 @@ mod columns;
 pub mod csv;
 mod errors;
 pub mod html;
+pub mod key_data;
 pub mod listing;
 mod sheets;
 pub mod terminal;

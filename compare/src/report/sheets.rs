@@ -64,7 +64,7 @@ impl Sheets {
 
     /// Has `report.html` gathered too, unless no files are written.
     pub fn add_page(&mut self, dumps: [&Dump; 2]) {
-        self.page = self.format.map(|_| Page::new(&self.folder, dumps));
+        self.page = self.format.map(|_| Page::new(&self.folder, dumps.map(|dump| &*dump.path)));
     }
 
     pub fn columns(&self) -> Columns {

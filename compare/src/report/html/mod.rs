@@ -58,6 +58,7 @@ fn save(folder: &Path, data: &impl Serialize) -> Result<PathBuf> {
     let write = || {
         // Only a `<` can end a script element, and in JSON it stands only within strings.
         let data = serde_json::to_string(data)?.replace('<', "\\u003c");
+        fs::create_dir_all(folder)?;
         let mut file = tempfile::Builder::new().permissions(Permissions::from_mode(0o640)).tempfile_in(folder)?;
         [BEFORE_DATA, &data, AFTER_DATA].iter().try_for_each(|part| file.write_all(part.as_bytes()))?;
         file.persist(&path).map(drop).map_err(|failure| failure.error)

@@ -15,7 +15,7 @@ use tensortap_format::layout::RankFolder;
 
 use crate::Result;
 use crate::metrics::Measured;
-use crate::read::{Dump, Unit};
+use crate::read::Unit;
 use crate::verdict::{Answer, Judgement};
 use heat::{Heat, Outline, State};
 use rows::Rows;
@@ -30,7 +30,17 @@ const ELEMENTS_DRAWN: [u64; 2] = [1 << 23, 1 << 19];
 pub struct Page {
     folder: PathBuf,
     dumps: [String; 2],
+    stages: Option<Stages>,
     gathered: Mutex<Gathered>,
+}
+
+/// Of a verl collector's roots.
+#[derive(Serialize)]
+pub struct Stages {
+    /// Whose rows the page has.
+    pub shown: Option<&'static str>,
+    pub of_culprit: Option<&'static str>,
+    pub is_in_key_data: bool,
 }
 
 #[derive(Default)]
@@ -44,6 +54,7 @@ struct Gathered {
 struct Data<'a> {
     command: &'static str,
     dumps: [String; 2],
+    stages: Option<Stages>,
     answer: &'a Answer,
     unit_count: usize,
     heat: Heat,
@@ -53,9 +64,14 @@ struct Data<'a> {
 }
 
 impl Page {
-    pub fn new(folder: &Path, dumps: [&Dump; 2]) -> Self {
-        let dumps = dumps.map(|dump| dump.path.to_string_lossy().into());
-        Self { folder: folder.into(), dumps, gathered: Mutex::default() }
+    pub fn new(folder: &Path, dumps: [&Path; 2]) -> Self {
+        let dumps = dumps.map(|dump| dump.to_string_lossy().into());
+        Self { folder: folder.into(), dumps, stages: None, gathered: Mutex::default() }
+    }
+
+    /// The page of two roots, with the rows that were gathered for one of their stages.
+    pub fn with_stage(self, stages: Stages, of_stage: Option<Self>) -> Self {
+        Self { stages: Some(stages), gathered: of_stage.map(|page| page.gathered).unwrap_or_default(), ..self }
     }
 
     pub fn add(&self, unit: &Unit, measured: &Measured, judgement: &Judgement) {
@@ -94,8 +110,11 @@ impl Page {
             unit.draw(ELEMENTS_DRAWN[position.min(1)]);
         }
         let (unit_count, heat) = (outlines.len(), Heat::of(outlines));
-        let (dumps, holds_culprit) = (self.dumps, holder.is_some());
-        super::save(&self.folder, &Data { command: "compare", dumps, answer, unit_count, heat, units, holds_culprit })
+        let (dumps, stages, holds_culprit) = (self.dumps, self.stages, holder.is_some());
+        super::save(
+            &self.folder,
+            &Data { command: "compare", dumps, stages, answer, unit_count, heat, units, holds_culprit },
+        )
     }
 
     fn gathered(&self) -> MutexGuard<'_, Gathered> {

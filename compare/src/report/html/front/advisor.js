@@ -2,10 +2,12 @@
 
 const MAX_LANES = 12;
 
-function advisorPage({ dump, advice, profile }) {
+function advisorPage({ dump, advice, stage, profile }) {
   const { findings, missing, dismissed } = advice,
     [first] = findings;
-  const place = (spot) => `${moduleName(spot.module)}, in ${spot.phase}, at step ${spot.step} on rank ${spot.rank}`;
+  const inStage = (spot) => (spot.stage ? `${spot.stage}, ` : "");
+  const place = (spot) =>
+    `${inStage(spot)}${moduleName(spot.module)}, in ${spot.phase}, at step ${spot.step} on rank ${spot.rank}`;
   const lanes = (finding) => finding.story.length > 0 && story(finding.story);
   const other = (finding, index) =>
     element(
@@ -20,7 +22,7 @@ function advisorPage({ dump, advice, profile }) {
       ),
     );
   const dismissal = (one) => [
-    `step ${one.step}, rank ${one.rank}, `,
+    `${inStage(one)}step ${one.step}, rank ${one.rank}, `,
     code(one.name),
     one.count > 1 && ` and ${one.count - 1} like it`,
     `: ${one.reason}`,
@@ -33,7 +35,7 @@ function advisorPage({ dump, advice, profile }) {
     code(dump),
     first ? verdict("bad", `The fault is born in ${place(first)}.`, findingFacts(first)) : nothing(),
     first?.story.length > 0 && section("From the origin through the ranks", lanes(first)),
-    profile?.layers.length > 0 && magnitudes(profile),
+    profile?.layers.length > 0 && magnitudes(profile, stage),
     findings.slice(1).map(other),
     section(
       "What was looked at",

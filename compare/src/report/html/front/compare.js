@@ -2,6 +2,7 @@
 
 const MAX_ROWS_LISTED = 400;
 const MAX_RANKED = 10;
+const AFTER_KEY_DATA = "Record the layers of this stage and step too, and compare again.";
 const NEXT_STEPS = {
   computation: "Give this module the golden run's input and run it alone. Then swap its kernel for a plain one.",
   non_finite: "Run tensortap advisor on the run that holds the NaN or Inf.",
@@ -20,7 +21,8 @@ const NEXT_STEPS = {
 function comparePage(data) {
   const { answer, units } = data,
     shown = element("div", { id: "unit" });
-  const places = units.map((unit) => `step ${unit.step}, rank ${unit.rank}`);
+  const stage = data.stages?.shown ? `${data.stages.shown}, ` : "";
+  const places = units.map((unit) => `${stage}step ${unit.step}, rank ${unit.rank}`);
   const picker = element(
     "select",
     { "aria-label": "Step and rank", onchange: () => (show(picker.selectedIndex), picker.focus()) },
@@ -33,13 +35,14 @@ function comparePage(data) {
   if (units.length) show(0);
   const inputs = ["target ", code(data.dumps[0]), " against golden ", code(data.dumps[1])];
   const heat = data.heat.cells.length > 1 && heatMap(data, show);
-  return [inputs, comparisonVerdict(answer), shown, heat, rankingTable(answer.ranking), omissions(data)];
+  return [inputs, comparisonVerdict(answer, data.stages), shown, heat, rankingTable(answer.ranking), omissions(data)];
 }
 
-function comparisonVerdict({ verdict: kind, culprit, missing, sensitivity, unpaired }) {
+function comparisonVerdict({ verdict: kind, culprit, missing, sensitivity, unpaired }, stages) {
   if (culprit) {
     const { module, phase, step, rank, operator, cause } = culprit;
-    const place = phase === "optimizer" ? "the optimizer" : `${moduleName(module)}, in ${phase}`;
+    const inModel = phase === "optimizer" ? "the optimizer" : `${moduleName(module)}, in ${phase}`;
+    const place = [stages?.of_culprit, stages?.is_in_key_data ? culprit.name : inModel].filter(Boolean).join(", ");
     const narrow = cause === "computation" && !operator && !unpaired && ' Level "mix" records its operators too.';
     return verdict(
       "bad",
@@ -48,7 +51,7 @@ function comparisonVerdict({ verdict: kind, culprit, missing, sensitivity, unpai
         ["Why", sentence(culprit.reason)],
         ["Source", sourceLine(culprit)],
         ["Defined at", filePlace(culprit.defined_at)],
-        ["Try next", NEXT_STEPS[cause], narrow],
+        ["Try next", stages?.is_in_key_data ? AFTER_KEY_DATA : [NEXT_STEPS[cause], narrow]],
       ),
     );
   }
@@ -145,7 +148,7 @@ function rankingTable(ranking) {
   return rows.length > 1 && section("Most error added in forward", table(["Module", "Error added"], rows));
 }
 
-function omissions({ answer, units, unit_count: unitCount }) {
+function omissions({ answer, units, unit_count: unitCount, stages }) {
   const { paired, incomparable, target_only: targetOnly, golden_only: goldenOnly } = answer.coverage;
   const by = { elements: "element by element", sketches: "by their summaries", statistics: "by statistics alone" };
   const [held, all] = [units.reduce((sum, unit) => sum + unit.rows.length, 0), paired + targetOnly + goldenOnly];
@@ -173,6 +176,7 @@ function omissions({ answer, units, unit_count: unitCount }) {
       unitCount > 1 && `, from ${units.length} of ${whole(unitCount)} pairs of step and rank`,
       ".",
       others,
+      stages?.shown && ` Its rows and heat map are of ${stages.shown} alone. For another stage, compare its folders.`,
       files.length > 0 && [held < all ? " The rest is left to " : " The sheets are ", code(files[0])],
       files.length > 1 && ` and ${counted(files.length - 1, "more file")}`,
     ),

@@ -3,7 +3,7 @@
 /** A dtype that ends this many times above every value is left off the plot, which it would flatten. */
 const FAR_LIMIT = 1e8;
 
-function magnitudes({ rank, steps, layers, layer_count: layerCount }) {
+function magnitudes({ rank, steps, layers, layer_count: layerCount }, stage) {
   const peak = (layer) => Math.max(...layer.sizes.map((size) => size?.[0] ?? 0));
   const nearest = greatest(layers, (layer) => peak(layer) / layer.limit),
     origin = layers.findIndex((one) => one.is_origin);
@@ -80,7 +80,7 @@ function magnitudes({ rank, steps, layers, layer_count: layerCount }) {
   });
   const plot = (title, settings) => element("div", {}, element("h3", {}, title), chart(title, 320, settings));
   return section(
-    `Largest magnitude on rank ${rank}`,
+    `Largest magnitude on rank ${rank}${stage ? `, in ${stage}` : ""}`,
     element(
       "p",
       {},
