@@ -89,11 +89,9 @@ pub fn anomalies(advice: &Advice) -> Value {
             "confidence": finding.confidence,
             "reason": finding.reason,
         });
-        by_rank
-            .entry(format!("rank_{}", finding.spot.rank))
-            .or_insert(json!([]))
-            .as_array_mut()
-            .map(|entries| entries.push(entry));
+        if let Value::Array(entries) = by_rank.entry(format!("rank_{}", finding.spot.rank)).or_insert(json!([])) {
+            entries.push(entry);
+        }
     }
     by_rank.into()
 }
