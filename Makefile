@@ -1,4 +1,4 @@
-# Each target does its own set-up. It needs Rust, g++ 12 and Python 3.10 or later.
+# Each target does its own set-up. It needs Rust, g++ 12 and Python 3.10 or later, and `make test` Chromium too.
 
 PYTHON ?= python3
 VENV ?= .venv

@@ -202,7 +202,8 @@ def test_equal_layers_leave_no_room_for_other_log_probabilities(cli):
         save(root, rollout(old_log_prob=factor))
     text = cli("compare", "a", "b", "-o", "out", status=1).stdout
     assert text.startswith("diverged: actor_compute_log_prob, old_log_prob, forward, step 0")
-    assert sorted(path.name for path in Path("out").iterdir()) == ["actor_compute_log_prob", "actor_update", "data"]
+    written = sorted(path.name for path in Path("out").iterdir())
+    assert written == ["actor_compute_log_prob", "actor_update", "data", "report.html"]
 
 
 def test_a_stage_that_is_missing_never_passes(cli):

@@ -52,6 +52,7 @@ class Comparison:
     sensitivity: dict[str, float | None] | None
     ranking: list[dict[str, Any]]
     reports: list[str]
+    page: str | None = None
     # Only for a verl collector's dump: each stage's verdict, and the first key data with other bits.
     stages: dict[str, str] | None = None
     first_difference: dict[str, Any] | None = None
@@ -73,7 +74,7 @@ def compare(
     cell_mapping: NameMapping | None = None,
     layer_mapping: NameMapping | None = None,
 ) -> Comparison:
-    """Says where two runs part. The files with every row are written only if `output` names a folder for them."""
+    """Says where two runs part. The page and the files with every row are written only if `output` names a folder."""
     if xlsx and output is None:
         raise ValueError("xlsx=True needs an output folder")
     flags = ["--no-rows" if output is None else f"--output={os.fspath(output)}", *["--xlsx"] * xlsx]

@@ -1,7 +1,9 @@
 //! `compare` on two roots of the verl collector.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use super::Flags;
 use crate::align::Mappings;
@@ -11,7 +13,8 @@ use crate::pipeline::Comparison;
 use crate::read::Dump;
 use crate::read::collector::Root;
 use crate::read::stage::Stage;
-use crate::report::{Format, Sheets, key_data, terminal};
+use crate::report::html::compare::{Page, Stages};
+use crate::report::{Format, Sheets, html, key_data, terminal};
 use crate::share::Selection;
 use crate::{Error, Result};
 
@@ -40,22 +43,41 @@ pub fn run(flags: &Flags, [target, golden]: &[Root; 2], selection: &Selection, o
     let mappings =
         Mappings::read(flags.data_mapping.as_deref(), flags.cell_mapping.as_deref(), flags.layer_mapping.as_deref())?;
     let format = if flags.xlsx { Format::Xlsx { rows_per_sheet: flags.sheet_rows } } else { Format::Csv };
+    let pages = RefCell::new(BTreeMap::new());
     let compare_layers = &|dumps: [&Dump; 2], noise: Option<&Dump>, selection: &Selection, stage: Option<Stage>| {
         let folder = flags.output.join(stage.map_or("", Stage::name));
         let format = stage.filter(|_| !flags.no_rows).map(|_| format);
-        let sheets = &Sheets::new(&folder, format, flags.logs_tensors && stage.is_some())?;
+        let mut sheets = Sheets::new(&folder, format, flags.logs_tensors && stage.is_some())?;
+        sheets.add_page(dumps);
         let comparison =
-            Comparison { dumps, noise, mappings: &mappings, selection, replays_earlier_steps: false, sheets };
-        Ok(comparison.run()?.answer())
+            Comparison { dumps, noise, mappings: &mappings, selection, replays_earlier_steps: false, sheets: &sheets };
+        let answer = comparison.run()?.answer();
+        pages.borrow_mut().extend(stage.zip(sheets.page));
+        Ok(answer)
     };
     let mut found =
         RootComparison { roots: [target, golden], noise: noise.as_ref(), selection, compare_layers }.run()?;
     if !flags.no_rows {
         found.answer.reports.extend(key_data::write(&flags.output.join("data"), &found.key_data.rows)?);
     }
+    let page = (!flags.no_rows).then(|| save_page(flags, &found, pages.take())).transpose()?;
     let status = super::status_of(&found.answer);
-    if flags.json { write_json(out, &to_json(&found)?) } else { write_text(out, found) }?;
+    if flags.json {
+        write_json(out, &html::with_page(&to_json(&found)?, page.as_deref()))?;
+    } else {
+        write_text(out, found)?;
+        html::write_path(out, page.as_deref())?;
+    }
     Ok(status)
+}
+
+/// One page, with the rows of the culprit's stage, or else of the first.
+fn save_page(flags: &Flags, found: &RootAnswer, mut pages: BTreeMap<Stage, Page>) -> Result<PathBuf> {
+    let of_culprit = found.place.stage;
+    let (shown, rows) = of_culprit.and_then(|stage| pages.remove_entry(&stage)).or_else(|| pages.pop_first()).unzip();
+    let [shown, of_culprit] = [shown, of_culprit].map(|stage| stage.map(Stage::name));
+    let stages = Stages { shown, of_culprit, is_in_key_data: found.place.is_key_data };
+    Page::new(&flags.output, super::paths(flags)?.map(PathBuf::as_path)).with_stage(stages, rows).save(&found.answer)
 }
 
 fn to_json(found: &RootAnswer) -> Result<serde_json::Value> {
