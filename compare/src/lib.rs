@@ -7,6 +7,7 @@ mod curves;
 mod error;
 mod export;
 mod hyper;
+mod joining;
 mod logs;
 mod metrics;
 mod model;

@@ -9,7 +9,9 @@ use tensortap_format::layout::RankFolder;
 
 use crate::Result;
 use crate::align::atb::{self, Schedule, Scheduled};
+use crate::align::layout;
 use crate::align::{Comparable, GOLDEN, Mappings, SIDE_NAMES, TARGET};
+use crate::joining::{self, ReadAhead};
 use crate::metrics::Measured;
 use crate::model::Trace;
 use crate::read::{Dump, Extent, Unit};
@@ -26,6 +28,8 @@ struct Pair<'a> {
     units: [Option<&'a Unit>; 2],
     /// If a side is an ATB model, which forward pass of each unit.
     passes: Option<[usize; 2]>,
+    /// All ranks of the step, if they are joined. `units` are then the first of them.
+    ranks: Option<[&'a [Unit]; 2]>,
 }
 
 /// The pairs of the noise run with the golden run, by the latter's step, rank and pass.
@@ -56,7 +60,7 @@ pub struct Comparison<'a> {
 impl<'a> Comparison<'a> {
     pub fn run(&self) -> Result<Share> {
         let mut remarks = Part::default();
-        let pairs = self.pair(self.dumps, &mut remarks)?;
+        let (pairs, read) = self.join_ranks(self.pair(self.dumps, &mut remarks)?)?;
         let mut whole = Share::new(pairs.iter().map(Pair::unit), &self.mappings.labels);
         whole.part = remarks;
         whole.had_noise_run = self.noise.is_some();
@@ -74,7 +78,8 @@ impl<'a> Comparison<'a> {
         let progress = ProgressBar::new(ranks.iter().map(|steps| steps.len() as u64).sum());
         let width = rayon::current_num_threads().min(MAX_BATCH);
         for batch in ranks.chunks(width) {
-            let compare = |steps: &Vec<_>| self.compare_rank(steps, noise.as_ref(), width / batch.len(), &progress);
+            let compare =
+                |steps: &Vec<_>| self.compare_rank(steps, noise.as_ref(), &read, width / batch.len(), &progress);
             // Collected first, so that the error that is reported does not depend on timing.
             for share in batch.par_iter().map(compare).collect::<Vec<_>>() {
                 whole.add(share?);
@@ -103,13 +108,15 @@ impl<'a> Comparison<'a> {
         &self,
         steps: &[Pair],
         noise: Option<&Noise>,
+        read: &ReadAhead,
         ahead: usize,
         progress: &ProgressBar,
     ) -> Result<Share> {
         let (mut share, mut history) = (Share::default(), History::default());
         let mut sheet = self.sheets.of_rank(steps[0].unit().folder);
-        for batch in steps.chunks(ahead) {
-            let loaded: Vec<_> = batch.par_iter().map(|&pair| self.load(pair, noise)).collect();
+        // A joined step holds all its ranks in memory.
+        for batch in steps.chunks(if steps[0].ranks.is_some() { 1 } else { ahead }) {
+            let loaded: Vec<_> = batch.par_iter().map(|&pair| self.load(pair, noise, read)).collect();
             for (pair, measured) in batch.iter().zip(loaded) {
                 let (unit, measured) = (pair.unit(), measured?);
                 let judgement = judge(&measured, &mut history);
@@ -129,13 +136,25 @@ impl<'a> Comparison<'a> {
         Ok(share)
     }
 
-    fn load(&self, pair: Pair, noise: Option<&Noise>) -> Result<Measured> {
-        let read = |unit: Option<&Unit>| unit.map_or_else(|| Ok(Trace::default()), Unit::read);
+    fn load(&self, pair: Pair, noise: Option<&Noise>, ahead: &ReadAhead) -> Result<Measured> {
+        if let Some(ranks) = pair.ranks {
+            let good = self.noise.map(|noise| joining::ranks_like(noise, ranks[TARGET]));
+            return self.load_layouts([&ahead.read_all(ranks[TARGET])?, &ahead.read_all(ranks[GOLDEN])?], good);
+        }
+        let read = |unit: Option<&Unit>| unit.map_or_else(|| Ok(Trace::default()), |unit| ahead.read(unit));
         let (target, golden) = rayon::join(|| read(pair.units[TARGET]), || read(pair.units[GOLDEN]));
-        let traces = [target?, golden?];
+        let mut traces = [target?, golden?];
         let good = noise.map(|noise| pair.golden_place().and_then(|place| noise.get(&place)));
         let measure = |comparable| Measured::of(comparable, self.mappings, self.sheets.columns());
         let Some(passes) = pair.passes else {
+            if pair.units.iter().all(Option::is_some)
+                && layout::differs_within_a_rank(traces.each_ref(), &self.mappings.layouts)
+            {
+                let good =
+                    good.map(|good| good.and_then(|good| good.units[TARGET]).map_or(&[][..], std::slice::from_ref));
+                return self.load_layouts(traces.each_ref().map(std::slice::from_ref), good);
+            }
+            layout::note_uncut(&mut traces);
             let Some(good) = good else { return Ok(measure(Comparable::as_recorded(traces))) };
             return Ok(Measured::with_noise(traces, read(good.and_then(|good| good.units[TARGET]))?, self.mappings));
         };
@@ -144,6 +163,38 @@ impl<'a> Comparison<'a> {
         let Some(good) = good else { return Ok(measured) };
         let trace = read(good.and_then(|good| good.units[TARGET]))?;
         Ok(measured.with_noise_of(good.and_then(|good| Some(of_passes(&trace, good.passes?))).as_ref()))
+    }
+
+    /// `good` holds the noise run's ranks, which must be laid out as the target's are.
+    fn load_layouts(&self, sides: [&[Trace]; 2], good: Option<&[Unit]>) -> Result<Measured> {
+        let measure = |own: &[Trace]| -> Result<_> {
+            let comparable = layout::comparable([own, sides[GOLDEN]], self.mappings)?;
+            Ok(Measured::of(comparable, self.mappings, self.sheets.columns()))
+        };
+        let measured = measure(sides[TARGET])?;
+        let Some(good) = good else { return Ok(measured) };
+        let reference = (!good.is_empty()).then(|| measure(&ReadAhead::default().read_all(good)?)).transpose()?;
+        let count = |own: &Measured| own.traces[GOLDEN].values.len();
+        let reference = reference.filter(|reference| count(reference) == count(&measured));
+        Ok(measured.with_noise_of(reference.as_ref()))
+    }
+
+    /// One pair for each step in place of those of its ranks, if the runs spread the model over ranks differently.
+    fn join_ranks(&self, pairs: Vec<Pair<'a>>) -> Result<(Vec<Pair<'a>>, ReadAhead)> {
+        let read = ReadAhead::default();
+        let whole = pairs.iter().filter(|pair| pair.passes.is_none() && self.selection.holds(pair.unit()));
+        let first = whole.filter_map(|pair| Some([pair.units[TARGET]?, pair.units[GOLDEN]?])).next();
+        let joins =
+            first.map(|first| joining::is_needed(self.dumps, first, &self.mappings.layouts, &read)).transpose()?;
+        if joins != Some(true) {
+            return Ok((pairs, read));
+        }
+        let as_pair = |ranks: [&'a [Unit]; 2]| Pair {
+            units: ranks.map(<[Unit]>::first),
+            passes: None,
+            ranks: Some(ranks).filter(|ranks| ranks.iter().all(|units| !units.is_empty())),
+        };
+        Ok((joining::steps(self.dumps).into_iter().map(as_pair).collect(), read))
     }
 
     /// Also says what became of the passes that have no partner.
@@ -158,6 +209,7 @@ impl<'a> Comparison<'a> {
         let as_pair = |passes: [Scheduled<'b>; 2]| Pair {
             units: passes.map(|pass| Some(pass.unit)),
             passes: Some(passes.map(|pass| pass.number)),
+            ranks: None,
         };
         Ok(pairs.into_iter().map(as_pair).collect())
     }

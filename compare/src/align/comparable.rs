@@ -3,6 +3,7 @@
 
 use foldhash::HashSet;
 
+use super::layout::Inferred;
 use super::{Alignment, Mappings};
 use crate::model::{CallIx, Trace, ValueIx};
 
@@ -18,6 +19,7 @@ pub struct Pairs {
     pub values: Vec<[ValueIx; 2]>,
     /// Calls that the other kind of run never has, so that their lack hides nothing.
     pub excused: [HashSet<CallIx>; 2],
+    pub inferred: Inferred,
 }
 
 impl Comparable {

@@ -8,6 +8,7 @@ use indexmap::IndexMap;
 use serde::de::DeserializeOwned;
 
 use super::atb::TypeMapping;
+use super::layout::Overrides;
 use crate::{Error, Result};
 
 type Names = IndexMap<String, String>;
@@ -29,6 +30,7 @@ pub struct Mappings {
     pub(super) children: HashMap<String, Vec<Entry>>,
     /// From ATB's types to PyTorch's.
     pub types: TypeMapping,
+    pub layouts: Overrides,
     /// How a message names each entry.
     pub labels: Vec<String>,
 }
@@ -47,6 +49,13 @@ impl Mappings {
         Ok(mappings)
     }
 
+    pub fn read_layouts(&mut self, path: &Path) -> Result<()> {
+        let layouts = parse(path, "`target:`, `golden:`, `fused:` or `head_size:`")?;
+        self.layouts = layouts.ok_or_else(|| Error::malformed(path, "the mapping has no entries"))?;
+        self.layouts.is_given = true;
+        Ok(())
+    }
+
     fn entries(&mut self, file: &str, names: Names) -> Vec<Entry> {
         let entry = |(target, golden)| {
             self.labels.push(format!("`{target}: {golden}` in the {file}"));
@@ -58,10 +67,14 @@ impl Mappings {
 
 fn read<T: DeserializeOwned>(path: Option<&Path>, form: &str) -> Result<IndexMap<String, T>> {
     let Some(path) = path else { return Ok(IndexMap::new()) };
+    let entries: Option<IndexMap<_, _>> = parse(path, form)?;
+    entries.filter(|entries| !entries.is_empty()).ok_or_else(|| Error::malformed(path, "the mapping has no entries"))
+}
+
+fn parse<T: DeserializeOwned>(path: &Path, form: &str) -> Result<Option<T>> {
     let bytes = fs::read(path).map_err(Error::at(path))?;
     let options = serde_saphyr::options! { with_snippet: false };
-    let entries: Option<IndexMap<_, _>> = serde_saphyr::from_reader_with_options(&bytes[..], options)
+    serde_saphyr::from_reader_with_options(&bytes[..], options)
         .map_err(|error| error.render_with_formatter(&serde_saphyr::UserMessageFormatter))
-        .map_err(|error| Error::malformed(path, format!("{error}; expected UTF-8 YAML with lines of {form}")))?;
-    entries.filter(|entries| !entries.is_empty()).ok_or_else(|| Error::malformed(path, "the mapping has no entries"))
+        .map_err(|error| Error::malformed(path, format!("{error}; expected UTF-8 YAML with lines of {form}")))
 }

@@ -6,6 +6,7 @@
 pub mod atb;
 mod boundaries;
 mod comparable;
+pub mod layout;
 mod mapping;
 mod operators;
 mod path;
@@ -89,6 +90,7 @@ pub struct Alignment {
     originals: [Originals; 2],
     renames: Renames,
     excused: [HashSet<CallIx>; 2],
+    pub inferred: layout::Inferred,
 }
 
 impl Alignment {
@@ -109,7 +111,14 @@ impl Alignment {
         pairs.values.iter().for_each(|&[target, golden]| values.join(target, golden));
         let renames = Renames::of(traces, mappings);
         values.overrule(&renames.rows);
-        Self { calls, values, originals: traces.map(Originals::find), renames, excused: pairs.excused }
+        Self {
+            calls,
+            values,
+            originals: traces.map(Originals::find),
+            renames,
+            excused: pairs.excused,
+            inferred: pairs.inferred,
+        }
     }
 
     /// Whether the other kind of run never has such a call.

@@ -6,6 +6,7 @@ use tensortap_capture::config::NumberSet;
 use super::msprobe::InertFlags;
 use super::{Status, write_json};
 use crate::align::Mappings;
+use crate::align::layout::Backend;
 use crate::pipeline::Comparison;
 use crate::read::Dump;
 use crate::report::atb::Report;
@@ -59,6 +60,15 @@ pub struct Flags {
     /// YAML that renames the children of each class (also -lm)
     #[arg(long = "layer_mapping", value_name = "FILE", help_heading = "Mappings")]
     layer_mapping: Option<PathBuf>,
+    /// YAML that says how stages, shards and fused modules join, in place of what would be inferred
+    #[arg(long = "layout_mapping", value_name = "FILE", help_heading = "Mappings")]
+    layout_mapping: Option<PathBuf>,
+    /// Compare training with rollout: join all ranks and match tokens, even if the runs look like twins
+    #[arg(long = "consistent_check", help_heading = "Mappings")]
+    consistent_check: bool,
+    /// Whose module names the target has [default: as recorded]
+    #[arg(long, requires = "consistent_check", help_heading = "Mappings")]
+    backend: Option<Backend>,
 
     /// The steps to compare, such as 0,5-7 [default: all]
     #[arg(long, value_name = "S", value_delimiter = ',', help_heading = "Shares")]
@@ -72,7 +82,7 @@ pub struct Flags {
     /// Give the answer of these shares. --rank and --step then say what they must hold
     #[arg(long, value_name = "SHARE", num_args = 1.., help_heading = "Shares")]
     #[arg(conflicts_with_all = ["dumps", "target", "golden", "output", "xlsx", "logs_tensors", "save_share"])]
-    #[arg(conflicts_with_all = ["data_mapping", "cell_mapping", "layer_mapping"])]
+    #[arg(conflicts_with_all = ["data_mapping", "cell_mapping", "layer_mapping", "layout_mapping", "consistent_check"])]
     merge: Vec<PathBuf>,
 
     #[command(flatten)]
@@ -119,8 +129,10 @@ fn compare(flags: &Flags, selection: &Selection) -> Result<Share> {
     let ([Some(target), Some(golden)], None) = (paths, positional.next()) else {
         return Err(Error::Usage("give two dumps: tensortap compare TARGET GOLDEN".into()));
     };
-    let mappings =
+    let mut mappings =
         Mappings::read(flags.data_mapping.as_deref(), flags.cell_mapping.as_deref(), flags.layer_mapping.as_deref())?;
+    flags.layout_mapping.iter().try_for_each(|path| mappings.read_layouts(path))?;
+    (mappings.layouts.is_forced, mappings.layouts.backend) = (flags.consistent_check, flags.backend);
     let dumps = [&Dump::open(target)?, &Dump::open(golden)?];
     let format = match (flags.inert.mode == "atb", dumps.iter().find(|dump| !dump.is_atb())) {
         (true, None) => Format::Atb(Report::Msprobe),

@@ -18,22 +18,15 @@ pub struct InertFlags {
     diff_analyze: bool,
     #[arg(long = "api_mapping", hide = true)]
     api_mapping: Option<Option<String>>,
-    #[arg(long = "consistent_check", hide = true)]
-    consistent_check: bool,
-    #[arg(long, hide = true)]
-    backend: Option<String>,
     #[arg(long, hide = true)]
     config: Option<String>,
 }
 
 impl InertFlags {
     pub fn answer(&self) -> Result<()> {
-        let joining = "split q/k/v and gate/up tensors are not joined; pair the others with --cell_mapping";
         refuse(&[
             (!["auto", "atb"].contains(&&*self.mode), &format!("-m {}", self.mode), "the modes are auto and atb"),
             (self.api_mapping.is_some(), "-am/--api_mapping", "it is for MindSpore; use --data_mapping"),
-            (self.consistent_check, "--consistent_check", joining),
-            (self.backend.is_some(), "--backend", "it belongs to --consistent_check, which is not supported either"),
             (
                 self.config.is_some(),
                 "--config",

@@ -69,27 +69,13 @@ impl Numbers {
     pub fn joined(parts: Vec<Arc<Self>>) -> Result<Self> {
         let (dtype, rows) = (parts[0].content.dtype, parts[0].rows());
         let shape = Shape::from_slice(&[rows, parts.iter().map(|part| part.width()).sum()]);
-        let Some(first) = parts[0].stored.clone().filter(|_| parts.iter().all(|part| part.stored.is_some())) else {
+        if parts.iter().any(|part| part.stored.is_none() || part.content.dtype != dtype) {
             return Ok(Self::described(dtype, shape, joined_statistics(&parts)));
-        };
-        let row_bytes = shape[1] as usize * dtype.size();
-        let recipe = move |out: &mut [u8]| {
-            let mut start = 0;
-            for part in &parts {
-                let length = part.width() as usize * dtype.size();
-                part.with_bytes(|bytes| {
-                    let rows = out.chunks_mut(row_bytes.max(1)).zip(bytes.chunks(length.max(1)));
-                    rows.for_each(|(whole, own)| whole[start..start + length].copy_from_slice(own));
-                    Ok(())
-                })?;
-                start += length;
-            }
-            Ok(())
-        };
-        Self::made(first.file.path(), dtype, &shape, Arc::new(recipe))
+        }
+        Self::side_by_side(parts, rows, &shape).expect("they are stored, and of one dtype")
     }
 
-    fn made(path: &Path, dtype: DType, shape: &[u64], recipe: Arc<Recipe>) -> Result<Self> {
+    pub(super) fn made(path: &Path, dtype: DType, shape: &[u64], recipe: Arc<Recipe>) -> Result<Self> {
         let length = shape.iter().product::<u64>() as usize * dtype.size();
         let file = StoredFile::made_by(path.into(), Some((recipe, length)));
         let stored = Stored { file, offset: 0, strides: None, digest: None };
@@ -97,7 +83,7 @@ impl Numbers {
         Ok(Self::of(&view.map_err(|error| Error::malformed(path, error))?, &stored))
     }
 
-    fn with_bytes(&self, visit: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
+    pub(super) fn with_bytes(&self, visit: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
         let stored = self.stored.as_ref().expect("only stored tensors are ingredients").briefly();
         let opened = stored.open(&self.content)?;
         opened.verify()?;
@@ -105,14 +91,15 @@ impl Numbers {
     }
 }
 
-fn joined_statistics(parts: &[Arc<Numbers>]) -> Summary {
+pub(super) fn joined_statistics(parts: &[Arc<Numbers>]) -> Summary {
     let summaries = || parts.iter().map(|part| &part.content.summary);
     let total = |count: fn(&Summary) -> u64| summaries().map(count).fold(0, u64::saturating_add);
-    let width: f64 = parts.iter().map(|part| part.width() as f64).sum();
+    let count = |part: &Arc<Numbers>| part.content.elements() as f64;
     Summary {
         min: summaries().map(|summary| summary.min).fold(f64::NAN, f64::min),
         max: summaries().map(|summary| summary.max).fold(f64::NAN, f64::max),
-        mean: parts.iter().map(|part| part.content.summary.mean * part.width() as f64).sum::<f64>() / width,
+        mean: parts.iter().map(|part| part.content.summary.mean * count(part)).sum::<f64>()
+            / parts.iter().map(count).sum::<f64>(),
         norm: summaries().map(|summary| summary.norm).fold(0.0, f64::hypot),
         nan: total(|summary| summary.nan),
         pos_inf: total(|summary| summary.pos_inf),

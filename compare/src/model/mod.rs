@@ -1,5 +1,6 @@
 //! The one model of a run that every reader yields, and that everything after the readers works on.
 
+mod combined;
 mod derived;
 mod flow;
 mod record;

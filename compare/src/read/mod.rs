@@ -106,6 +106,11 @@ impl Unit {
         Ok(trace)
     }
 
+    /// `None` if the dump does not say.
+    pub fn world_size(&self) -> Option<u32> {
+        native::read_header(&self.path).ok().map(|header| header.world_size.max(1))
+    }
+
     pub fn is_atb(&self) -> bool {
         match Format::of(&self.path) {
             Some(Format::Native) => native::read_header(&self.path).is_ok_and(|header| header.level == atb::LEVEL),

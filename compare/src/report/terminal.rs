@@ -103,11 +103,13 @@ fn write_culprit(out: &mut dyn Write, culprit: &Culprit) -> io::Result<()> {
         plain(module_name(&culprit.module)),
         culprit.phase.name()
     )?;
+    let token = culprit.token.map(|token| token.to_string()).unwrap_or_default();
     let lines = [
         ("record", culprit.name.as_str()),
         ("source", &culprit.source),
         ("", &culprit.code),
         ("defined", culprit.defined_at.as_deref().unwrap_or_default()),
+        ("token", &token),
         ("why", &culprit.reason),
     ];
     lines

@@ -12,6 +12,7 @@ use super::judgement::{Cause, Sensitivity, Standing};
 use super::ranking::{self, Ranked};
 use super::reason;
 use super::suspects::Suspects;
+use super::tokens::FirstToken;
 use crate::align::SIDE_NAMES;
 use crate::metrics::{Evidence, Measured};
 use crate::read::Unit;
@@ -46,6 +47,9 @@ pub struct Culprit {
     pub defined_at: Option<String>,
     pub relative_error: f64,
     pub allowed_error: f64,
+    /// If the runs were matched token by token.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub token: Option<FirstToken>,
 }
 
 /// Remarks of one kind are counted, and the first is kept as an example.
@@ -140,6 +144,9 @@ impl Part {
             trace.unseen.iter().for_each(|what| notes.add(&format!("not seen in the {side}: {what}"), String::new));
         }
         measured.damage.iter().for_each(|damage| missing.add("stored tensors are damaged", || format!("({damage})")));
+        let said = &measured.alignment.inferred.said;
+        said.missing.iter().for_each(|(kind, example)| missing.add(kind, || example.clone()));
+        said.notes.iter().for_each(|(kind, example)| notes.add(kind, || example.clone()));
         let coverage = Coverage::of(measured, &mut missing, &mut notes);
         reason::remarks(measured, judgement, &mut notes);
 
@@ -150,10 +157,12 @@ impl Part {
             coverage,
             missing: missing.placed_in(unit),
             notes: notes.placed_in(unit),
-            differs: judgement
-                .rulings
-                .iter()
-                .any(|ruling| !matches!(ruling.standing, Standing::Identical | Standing::NotCompared)),
+            // What was joined has left out values, and padding.
+            differs: !measured.alignment.inferred.origins.is_empty()
+                || judgement
+                    .rulings
+                    .iter()
+                    .any(|ruling| !matches!(ruling.standing, Standing::Identical | Standing::NotCompared)),
             evidence: tensors()
                 .filter_map(|value| measured.difference(value))
                 .filter(|d| d.was_compared())

@@ -55,6 +55,8 @@ pub enum Cause {
     Setting,
     Update,
     Communication,
+    /// The ranks hold partial sums that nothing adds up.
+    Reduction,
 }
 
 #[derive(Clone, Copy)]

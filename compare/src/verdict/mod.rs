@@ -18,6 +18,7 @@ mod ranking;
 mod reason;
 mod refine;
 mod suspects;
+mod tokens;
 mod weights;
 
 pub use answer::{Answer, Culprit, Part, Verdict};

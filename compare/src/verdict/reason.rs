@@ -7,6 +7,7 @@ use super::answer::{Culprit, Remarks};
 use super::judgement::{Cause, Finding, Judgement};
 use super::quantised::Gain;
 use super::refine;
+use super::tokens::FirstToken;
 use crate::align::{GOLDEN, TARGET};
 use crate::metrics::{Evidence, Measured, Relation};
 use crate::model::{CallIx, Frame, Trace, ValueIx};
@@ -38,7 +39,7 @@ pub fn culprit(unit: &Unit, measured: &Measured, judgement: &Judgement, finding:
         maker.call.and_then(|call| target[call].definition.frames().next()).filter(|frame| !frame.internal);
     Culprit {
         step: unit.step,
-        rank: unit.folder.rank,
+        rank: measured.alignment.inferred.origins.get(&value).map_or(unit.folder.rank, |origin| origin.rank),
         module: maker
             .call
             .filter(|_| maker.phase != Phase::Optimizer)
@@ -55,6 +56,7 @@ pub fn culprit(unit: &Unit, measured: &Measured, judgement: &Judgement, finding:
         defined_at: defined_at.map(Frame::place),
         relative_error: measured.difference(value).map_or(0.0, |difference| difference.relative()),
         allowed_error: judgement.ruling(value).allowed,
+        token: FirstToken::of(measured, judgement, finding),
     }
 }
 
@@ -63,6 +65,7 @@ fn reason(measured: &Measured, judgement: &Judgement, finding: &Finding, operato
     let (what, how) = (describe(target, value), how_it_differs(measured, value));
     let ruling = judgement.ruling(value);
     let allowed = percent(ruling.allowed);
+    let origin = measured.alignment.inferred.origins.get(&value);
     let main = match finding.cause {
         Cause::Computation if ruling.incoming == 0.0 => {
             format!("{what} {how}, though all before it agrees exactly; rounding explains at most {allowed}")
@@ -102,6 +105,10 @@ fn reason(measured: &Measured, judgement: &Judgement, finding: &Finding, operato
              near ties in top-k or argmax; otherwise the indices are computed wrongly"
         ),
         Cause::Update => format!("the update of {} is not explained by its gradient", target[value].slot),
+        Cause::Reduction => format!(
+            "the ranks hold partial sums of {}, and no all-reduce adds them up. So {what} {how}",
+            describe(target, origin.and_then(|origin| origin.unreduced).unwrap_or(value))
+        ),
         Cause::Communication => format!("{what} {how}, more than what any recorded rank sent"),
     };
     let at = operator.map(|operator| format!("It first shows in {}", target[operator].name));
@@ -112,7 +119,16 @@ fn reason(measured: &Measured, judgement: &Judgement, finding: &Finding, operato
         .then(|| "It accumulates, so check too that both runs call zero_grad".into());
     let recomputed =
         target[target[value].call].recomputed.then(|| "This is the recomputation, and the first forward agreed".into());
-    [main].into_iter().chain(at).chain(hints).chain(stale).chain(recomputed).collect::<Vec<_>>().join(". ")
+    let replicas = origin.filter(|origin| origin.replicas_differ).map(|_| "Its replicas differ between ranks".into());
+    [main]
+        .into_iter()
+        .chain(replicas)
+        .chain(at)
+        .chain(hints)
+        .chain(stale)
+        .chain(recomputed)
+        .collect::<Vec<_>>()
+        .join(". ")
 }
 
 fn describe(target: &Trace, value: ValueIx) -> String {

@@ -32,6 +32,7 @@ class Culprit:
     defined_at: str | None
     relative_error: float
     allowed_error: float
+    token: dict[str, int | None] | None = None
 
     def __getitem__(self, key: str) -> Any:
         return vars(self)[key]
@@ -67,6 +68,7 @@ def compare(
     data_mapping: NameMapping | None = None,
     cell_mapping: NameMapping | None = None,
     layer_mapping: NameMapping | None = None,
+    layout_mapping: NameMapping | None = None,
 ) -> Comparison:
     """Says where two runs part. The files with every row are written only if `output` names a folder for them."""
     if xlsx and output is None:
@@ -77,7 +79,7 @@ def compare(
     ]
     flags += [] if noise is None else [f"--noise={os.fspath(noise)}"]
     mappings = {"data_mapping": data_mapping, "cell_mapping": cell_mapping, "layer_mapping": layer_mapping}
-    return run_comparison(target, golden, flags, mappings)
+    return run_comparison(target, golden, flags, {**mappings, "layout_mapping": layout_mapping})
 
 
 def run_comparison(

@@ -164,6 +164,12 @@ impl<'a> Judge<'a> {
     }
 
     fn report(&mut self, mut finding: Finding) {
+        let origin = self.measured.alignment.inferred.origins.get(&finding.value);
+        if let Some(partial) =
+            origin.and_then(|origin| origin.unreduced).filter(|_| finding.cause == Cause::Computation)
+        {
+            finding = Finding { maker: maker(self.target, partial, |call| call), cause: Cause::Reduction, ..finding };
+        }
         if finding.cause == Cause::Computation && finding.maker.phase == Phase::Forward {
             let is_inside = |scope: Option<CallIx>| {
                 finding.maker.call.is_some_and(|call| self.target.lineage(call).any(|outer| Some(outer) == scope))

@@ -1,0 +1,75 @@
+//! Whether a step's ranks are compared one by one, as twins are, or joined into one model first.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Mutex;
+
+use rayon::prelude::*;
+
+use crate::Result;
+use crate::align::layout::{self, Overrides};
+use crate::align::{GOLDEN, TARGET};
+use crate::model::Trace;
+use crate::read::{Dump, Extent, Unit};
+
+/// Traces that were read to look at the layout, so that none is read twice.
+#[derive(Default)]
+pub struct ReadAhead(Mutex<BTreeMap<PathBuf, Trace>>);
+
+impl ReadAhead {
+    pub fn read(&self, unit: &Unit) -> Result<Trace> {
+        let known = self.0.lock().expect("no holder panics").remove(&unit.path);
+        known.map_or_else(|| unit.read(), Ok)
+    }
+
+    pub fn read_all(&self, units: &[Unit]) -> Result<Vec<Trace>> {
+        units.par_iter().map(|unit| self.read(unit)).collect::<Vec<_>>().into_iter().collect()
+    }
+}
+
+/// `first` is the first pair of units that would be compared.
+pub fn is_needed(dumps: [&Dump; 2], first: [&Unit; 2], overrides: &Overrides, ahead: &ReadAhead) -> Result<bool> {
+    let counts = [TARGET, GOLDEN].map(|side| ranks_like(dumps[side], std::slice::from_ref(first[side])).len());
+    if counts == [1; 2] {
+        return Ok(false);
+    }
+    if overrides.is_forced || overrides.is_given {
+        return Ok(true);
+    }
+    let [Some(ours), Some(theirs)] = first.map(Unit::world_size) else { return Ok(false) };
+    // Folders that are too few or too many for their run are not one whole model.
+    if counts != [ours as usize, theirs as usize] {
+        return Ok(false);
+    }
+    if ours != theirs {
+        return Ok(true);
+    }
+    let (target, golden) = rayon::join(|| first[TARGET].read(), || first[GOLDEN].read());
+    let traces = [target?, golden?];
+    let differs =
+        layout::differs_across_ranks(traces.each_ref()) || layout::differs_within_a_rank(traces.each_ref(), overrides);
+    ahead.0.lock().expect("no holder panics").extend(first.map(|unit| unit.path.clone()).into_iter().zip(traces));
+    Ok(differs)
+}
+
+/// The ranks of each step on both sides. Steps pair as they do for twins.
+pub fn steps(dumps: [&Dump; 2]) -> Vec<[&[Unit]; 2]> {
+    match dumps.map(|dump| dump.extent != Extent::Run) {
+        [true, true] => vec![dumps.map(|dump| &dump.units[..])],
+        [true, false] => vec![[&dumps[TARGET].units, ranks_like(dumps[GOLDEN], &dumps[TARGET].units)]],
+        [false, true] => vec![[ranks_like(dumps[TARGET], &dumps[GOLDEN].units), &dumps[GOLDEN].units]],
+        [false, false] => {
+            let by_step: BTreeMap<_, _> =
+                dumps.iter().flat_map(|dump| &dump.units).map(|unit| (unit.step, unit)).collect();
+            by_step.into_values().map(|unit| dumps.map(|dump| ranks_like(dump, std::slice::from_ref(unit)))).collect()
+        }
+    }
+}
+
+/// The dump's ranks in the step of `units`, or in the only step that was named.
+pub fn ranks_like<'a>(dump: &'a Dump, units: &[Unit]) -> &'a [Unit] {
+    let mut steps = dump.units.chunk_by(|a, b| a.step == b.step);
+    steps
+        .find(|step| dump.extent != Extent::Run || units.first().is_some_and(|unit| unit.step == step[0].step))
+        .unwrap_or_default()
+}
