@@ -143,7 +143,7 @@ impl<'a> Comparison<'a> {
         }
         let read = |unit: Option<&Unit>| unit.map_or_else(|| Ok(Trace::default()), |unit| ahead.read(unit));
         let (target, golden) = rayon::join(|| read(pair.units[TARGET]), || read(pair.units[GOLDEN]));
-        let mut traces = [target?, golden?];
+        let traces = [target?, golden?];
         let good = noise.map(|noise| pair.golden_place().and_then(|place| noise.get(&place)));
         let measure = |comparable| Measured::of(comparable, self.mappings, self.sheets.columns());
         let Some(passes) = pair.passes else {
@@ -154,7 +154,6 @@ impl<'a> Comparison<'a> {
                     good.map(|good| good.and_then(|good| good.units[TARGET]).map_or(&[][..], std::slice::from_ref));
                 return self.load_layouts(traces.each_ref().map(std::slice::from_ref), good);
             }
-            layout::note_uncut(&mut traces);
             let Some(good) = good else { return Ok(measure(Comparable::as_recorded(traces))) };
             return Ok(Measured::with_noise(traces, read(good.and_then(|good| good.units[TARGET]))?, self.mappings));
         };

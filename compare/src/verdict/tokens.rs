@@ -18,6 +18,8 @@ pub struct FirstToken {
     /// Among the target's.
     pub sequence: usize,
     pub position: usize,
+    /// 1 for the first token after the prompt. `None` if no run decoded it.
+    pub decode_step: Option<u32>,
     /// The first whose results part.
     pub layer: Option<u32>,
 }
@@ -46,13 +48,14 @@ impl FirstToken {
         });
         let mut calls = finding.maker.call.into_iter().chain(later.map(|later| target[later].call));
         let layer = calls.find_map(|call| layer_number(target.module_path(call)));
-        Some(Self { sequence: token.sequence, position: token.position, layer })
+        Some(Self { sequence: token.sequence, position: token.position, decode_step: token.decode_step, layer })
     }
 }
 
 impl std::fmt::Display for FirstToken {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "position {} of sequence {}", self.position, self.sequence)?;
+        self.decode_step.map_or(Ok(()), |step| write!(f, " (decode step {step})"))?;
         self.layer.map_or(Ok(()), |layer| write!(f, ", from layer {layer} on"))
     }
 }

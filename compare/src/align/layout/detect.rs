@@ -6,7 +6,8 @@ use foldhash::HashMap;
 use tensortap_format::entry::{Kind, Role};
 
 use super::feeds::{Feed, data_of, grid, holds_tokens, pass_starts};
-use super::{NEEDS_TENSORS, Overrides, fused, names, sequences};
+use super::ranks::is_a_stage;
+use super::{Overrides, fused, names, sequences};
 use crate::align::{GOLDEN, TARGET, unwrapped};
 use crate::model::{Numbers, Trace};
 
@@ -18,7 +19,7 @@ pub fn differs_across_ranks(traces: [&Trace; 2]) -> bool {
         weights.filter_map(shaped).collect::<HashMap<_, _>>()
     });
     let [our_stages, their_stages] =
-        traces.map(|trace| trace.calls.iter().any(|call| &*call.name == "Distributed.send"));
+        traces.map(is_a_stage);
     let layers = |weights: &HashMap<String, _>| weights.keys().filter_map(|name| names::layer_number(name)).max();
     ours.iter().any(|(name, shape)| theirs.get(name).is_some_and(|other| other != shape))
         || ((our_stages || their_stages) && layers(&ours) != layers(&theirs))
@@ -26,23 +27,11 @@ pub fn differs_across_ranks(traces: [&Trace; 2]) -> bool {
 
 /// Whether they have other modules for the same work, or other passes over the same data.
 pub fn differs_within_a_rank(traces: [&Trace; 2], overrides: &Overrides) -> bool {
-    let can_be_cut = |(side, _): (usize, &str)| {
-        traces[side].values.iter().filter_map(|value| value.tensor()).any(|own| own.numbers.stored.is_some())
-            || traces.into_iter().any(names::is_megatrons)
-    };
     overrides.is_forced
         || overrides.is_given
         || passes_differ(traces)
         || is_a_lone_shard(traces)
-        || fused_on_one_side(traces).is_some_and(can_be_cut)
-}
-
-/// For twins but for a fused module that summaries cannot cut. The module around it covers it.
-pub fn note_uncut(traces: &mut [Trace; 2]) {
-    if let Some((side, leaf)) = fused_on_one_side(traces.each_ref()) {
-        let unseen = format!("the parts of {leaf}; to compare them, {NEEDS_TENSORS}");
-        traces[side].unseen.push(unseen);
-    }
+        || is_fused_on_one_side(traces)
 }
 
 fn is_a_lone_shard(traces: [&Trace; 2]) -> bool {
@@ -50,14 +39,14 @@ fn is_a_lone_shard(traces: [&Trace; 2]) -> bool {
     ours != theirs && differs_across_ranks(traces)
 }
 
-fn fused_on_one_side(traces: [&Trace; 2]) -> Option<(usize, &str)> {
+fn is_fused_on_one_side(traces: [&Trace; 2]) -> bool {
     let leaves = traces.map(|trace| {
         let modules = trace.calls.iter().filter(|call| call.kind == Kind::Module);
         modules.map(|call| names::leaf(&call.name)).filter(|leaf| fused::is_known(leaf)).collect::<BTreeSet<_>>()
     });
     let only_in = |side: usize| leaves[side].difference(&leaves[1 - side]).copied();
     let is_replaced = |side: usize, leaf: &str| only_in(1 - side).any(|other| fused::replaces(leaf, other));
-    [TARGET, GOLDEN].into_iter().find_map(|side| Some((side, only_in(side).find(|leaf| is_replaced(side, leaf))?)))
+    [TARGET, GOLDEN].into_iter().any(|side| only_in(side).any(|leaf| is_replaced(side, leaf)))
 }
 
 fn passes_differ(traces: [&Trace; 2]) -> bool {
@@ -70,7 +59,7 @@ fn passes_differ(traces: [&Trace; 2]) -> bool {
         return false;
     }
     let are_tokens = data.iter().flatten().all(|data| holds_tokens(data));
-    let count = |data: &[&Numbers]| data.iter().map(|data| data.content.elements()).sum::<u64>();
+    let rows = |data: &[&Numbers]| data.iter().map(|data| grid(data)[0]).sum::<u64>();
     let decodes = |data: &[&Numbers]| are_tokens && data.len() > 1 && data[1..].iter().any(|own| grid(own)[1] == 1);
     let is_packed = |own: &Numbers, other: &Numbers| {
         let ([rows, columns], [other_rows, other_columns]) = (grid(own), grid(other));
@@ -80,7 +69,7 @@ fn passes_differ(traces: [&Trace; 2]) -> bool {
     };
     let [ours, theirs] = &data;
     if decodes(ours) != decodes(theirs)
-        || (ours.len() != theirs.len() && count(ours) == count(theirs))
+        || (ours.len() != theirs.len() && rows(ours) == rows(theirs))
         || is_packed(ours[0], theirs[0])
         || is_packed(theirs[0], ours[0])
     {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tensortap_format::entry::{Kind, Role};
 
-use crate::model::{CallIx, Numbers, Trace, ValueIx};
+use crate::model::{Call, CallIx, Numbers, Trace, ValueIx};
 
 const ID_SLOTS: [&str; 3] = ["input_ids", "tokens", "idx"];
 
@@ -19,9 +19,14 @@ pub struct Feed {
 /// The first call of each pass: the outermost module that the trace begins with, each time that it is called.
 pub fn pass_starts(trace: &Trace) -> Vec<CallIx> {
     let mut roots =
-        trace.roots.iter().copied().filter(|&root| trace[root].kind == Kind::Module && !trace[root].recomputed);
+        trace.roots.iter().copied().filter(|&root| trace[root].kind == Kind::Module && !trace[root].recomputed && !is_rehearsal(&trace[root]));
     let Some(first) = roots.next() else { return Vec::new() };
     std::iter::once(first).chain(roots.filter(|&root| trace[root].name == trace[first].name)).collect()
+}
+
+/// torch's pipeline first runs each stage on made-up data, to learn its shapes.
+pub fn is_rehearsal(call: &Call) -> bool {
+    call.kind == Kind::Module && call.stack.frames().any(|frame| frame.function.ends_with("_inference") && frame.file.contains("pipelining"))
 }
 
 pub fn is_position_slot(slot: &str) -> bool {

@@ -3,11 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use tensortap_format::entry::{Kind, Role};
 
 use super::names::{child, leaf, sibling};
-use super::table::{CallKey, Entry, Table};
+use super::table::{CallKey, Entry, Site, Table};
 use super::{NEEDS_TENSORS, Overrides, Said};
 use crate::Result;
 use crate::align::{GOLDEN, SIDE_NAMES, TARGET};
@@ -60,12 +60,16 @@ pub fn split(tables: &mut [Table; 2], overrides: &Overrides, said: &mut Said) ->
                     cuts[side].insert(key.path.clone(), cut);
                 }
                 (None, None) if !is_stored => {
-                    said.miss(format!("to compare fused modules, {NEEDS_TENSORS}"), &node.name)
+                    // The module around it covers its output, but nothing covers its weight's gradient.
+                    let kind = format!("to compare fused modules, {NEEDS_TENSORS}");
+                    if table.has_gradients() { said.miss(kind, &node.name) } else { said.note(kind, &node.name) }
                 }
-                (None, None) => {
-                    said.miss("the sizes of a fused module's parts are unknown; see --layout_mapping", &node.name)
+                // Statistics have no order, and Megatron's groups keep theirs.
+                (None, Some(_)) if !is_stored || leaf(&key.path) == "linear_qkv" => {}
+                (None, _) => {
+                    said.miss("the sizes of a fused module's parts are unknown; see --layout_mapping", &node.name);
+                    cuts[side].insert(key.path.clone(), Cut::new());
                 }
-                (None, Some(_)) => {}
             }
         }
     }
@@ -116,6 +120,9 @@ fn head_size(tables: [&Table; 2], path: &str, overrides: &Overrides) -> Option<u
 }
 
 fn apply(table: &mut Table, cuts: &HashMap<Text, Cut>) -> Result<()> {
+    let is_result = |site: &Site| matches!(site.role, Role::Output | Role::GradOutput) && cuts.contains_key(&site.call.path);
+    let results = table.entries.iter().filter(|(site, _)| is_result(site));
+    let results: HashSet<_> = results.filter_map(|(_, entry)| entry.first().map(Arc::as_ptr)).collect();
     for (site, entry) in std::mem::take(&mut table.entries) {
         let (path, slot) = if site.is_update() {
             site.slot.rsplit_once('.').unwrap_or_default()
@@ -123,7 +130,10 @@ fn apply(table: &mut Table, cuts: &HashMap<Text, Cut>) -> Result<()> {
             (&*site.call.path, &*site.slot)
         };
         let Some(cut) = cuts.get(path).filter(|_| site.role != Role::Attribute) else {
-            table.entries.insert(site, entry);
+            // The next module may be handed the uncut result.
+            if !entry.first().is_some_and(|first| results.contains(&Arc::as_ptr(first))) {
+                table.entries.insert(site, entry);
+            }
             continue;
         };
         let rows: u64 = cut.iter().flat_map(|(_, spans)| spans).map(|span| span.end - span.start).sum();

@@ -7,17 +7,17 @@ use rayon::prelude::*;
 use tensortap_format::entry::Role;
 
 use super::Said;
-use super::feeds::Feed;
+use super::ranks::Ranks;
 use super::table::{Entry, Piece, Site, Table};
 use crate::Result;
 use crate::align::{GOLDEN, SIDE_NAMES, TARGET};
 use crate::model::Numbers;
 
-pub fn join(tables: &mut [Table; 2], feeds: [&[Vec<Feed>]; 2], said: &mut Said) -> Result<()> {
+pub fn join(tables: &mut [Table; 2], ranks: &[Ranks; 2], said: &mut Said) -> Result<()> {
     if !tables.iter().all(Table::has_gradients) {
         return Ok(());
     }
-    let divisors = divisors(tables, feeds);
+    let divisors = divisors(tables, ranks);
     for (side, table) in tables.iter_mut().enumerate() {
         if divisors[side] > 1 {
             let kind =
@@ -30,11 +30,14 @@ pub fn join(tables: &mut [Table; 2], feeds: [&[Vec<Feed>]; 2], said: &mut Said) 
     Ok(())
 }
 
-/// Ranks average their gradients. That passes do so later is believed only if the optimizer shows the outcome.
-fn divisors(tables: &[Table; 2], feeds: [&[Vec<Feed>]; 2]) -> [usize; 2] {
+/// Ranks average their gradients. That passes are averaged later is believed of a pipeline, or if the optimizer shows
+/// the outcome.
+fn divisors(tables: &[Table; 2], ranks: &[Ranks; 2]) -> [usize; 2] {
     let has_updates = tables.iter().all(|table| table.entries.keys().any(Site::is_update));
-    let choices =
-        feeds.map(|batches| [batches.len(), 1, if has_updates { batches.iter().map(Vec::len).sum() } else { 1 }]);
+    let choices = ranks.each_ref().map(|ranks| {
+        let is_checked = has_updates || ranks.stage_count() > 1;
+        [ranks.feeds.len(), 1, if is_checked { ranks.feeds.iter().map(Vec::len).sum() } else { 1 }]
+    });
     let mut first_gradients = tables[TARGET].entries.iter().filter(|(site, _)| site.role == Role::GradOutput);
     let ratio = first_gradients.find_map(|(site, entry)| {
         let [ours, theirs] = [&entry.first()?.content, &tables[GOLDEN].entries.get(site)?.first()?.content];

@@ -4,6 +4,7 @@
 //! traces of one process each. `docs/layouts.md` gives the rules.
 
 mod axes;
+mod cuts;
 mod detect;
 mod feeds;
 mod fused;
@@ -14,6 +15,7 @@ mod pieces;
 mod placements;
 mod ranks;
 mod reductions;
+mod rows;
 mod sequences;
 mod shards;
 mod signatures;
@@ -30,7 +32,7 @@ use tensortap_format::entry::Rank;
 use super::{Comparable, GOLDEN, Mappings, SIDE_NAMES, TARGET};
 use crate::Result;
 use crate::model::{Trace, ValueIx};
-pub use detect::{differs_across_ranks, differs_within_a_rank, note_uncut};
+pub use detect::{differs_across_ranks, differs_within_a_rank};
 use names::Names;
 pub use names::layer_number;
 pub use overrides::{Backend, Overrides};
@@ -44,6 +46,8 @@ const NEEDS_TENSORS: &str = "record both runs with task=\"tensor\"";
 pub struct Token {
     pub sequence: usize,
     pub position: usize,
+    /// Which pass after the prompt's fed it, if a run decoded it.
+    pub decode_step: Option<u32>,
 }
 
 /// Sentences, each with an example.

@@ -123,6 +123,10 @@ pub fn is_placeholder(class: &str) -> bool {
     matches!(class, "Identity" | "IdentityOp" | "PPMissingLayer")
 }
 
+pub fn is_expert(path: &str) -> bool {
+    path.contains("experts.") && !path.contains("shared_experts.")
+}
+
 pub fn leaf(path: &str) -> &str {
     path.rsplit('.').next().unwrap_or(path)
 }

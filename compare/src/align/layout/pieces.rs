@@ -1,10 +1,10 @@
 //! Sorting the values of all ranks into a table. Operators and collectives stay out: each layout has its own.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use indexmap::map::Entry as Slot;
 use tensortap_format::entry::{Kind, Role};
 
-use super::feeds::pass_starts;
+use super::feeds::{is_rehearsal, pass_starts};
 use super::names::{Names, is_placeholder};
 use super::ranks::{Ranks, Seat};
 use super::reductions::Reductions;
@@ -17,15 +17,17 @@ pub fn table(traces: &[Trace], ranks: &Ranks, names: &Names) -> Table {
     let mut table = Table { is_megatrons: names.is_megatrons, ..Table::default() };
     let mut in_order: Vec<_> = (0..traces.len()).collect();
     in_order.sort_by_key(|&own| ranks.seats[own].stage);
-    // The first and the last stage of each call.
-    let mut spans = HashMap::<CallKey, [usize; 2]>::default();
+    // The first and the last stage that run each module, or one inside it.
+    let mut spans = HashMap::<Text, [usize; 2]>::default();
     let mut readers = Vec::new();
     for own in in_order {
         let reader =
             Reader { own, trace: &traces[own], seat: ranks.seats[own], names, is_staged: ranks.stage_count() > 1 };
         let keys = reader.add_calls(&mut table);
         for key in keys.iter().flatten() {
-            spans.entry(key.clone()).or_insert([reader.seat.stage; 2])[1] = reader.seat.stage;
+            for end in key.path.match_indices('.').map(|(end, _)| end).chain([0, key.path.len()]) {
+                spans.entry(key.path[..end].into()).or_insert([reader.seat.stage; 2])[1] = reader.seat.stage;
+            }
         }
         readers.push((reader, keys));
     }
@@ -47,12 +49,14 @@ impl Reader<'_> {
     fn add_calls(&self, table: &mut Table) -> Vec<Option<CallKey>> {
         let (trace, stage) = (self.trace, self.seat.stage);
         let (starts, mut repeats) = (pass_starts(trace), HashMap::default());
+        let rehearsals: HashSet<_> = trace.roots.iter().copied().filter(|&root| is_rehearsal(&trace[root])).collect();
         let mut keys: Vec<Option<CallKey>> = Vec::with_capacity(trace.calls.len());
         for index in trace.call_indices() {
             let call = &trace[index];
             let inner = || call.children.iter().map(|&child| &trace[child]).filter(|child| child.kind == Kind::Module);
             if matches!(call.kind, Kind::Operator | Kind::Collective)
                 || call.recomputed
+                || trace.lineage(index).last().is_some_and(|root| rehearsals.contains(&root))
                 || (self.is_staged && is_placeholder(&call.class))
                 || inner().any(|child| unwrapped(&child.name) == unwrapped(&call.name))
             {
@@ -90,7 +94,7 @@ impl Reader<'_> {
         keys
     }
 
-    fn add_values(&self, table: &mut Table, keys: &[Option<CallKey>], spans: &HashMap<CallKey, [usize; 2]>) {
+    fn add_values(&self, table: &mut Table, keys: &[Option<CallKey>], spans: &HashMap<Text, [usize; 2]>) {
         let (trace, Seat { stage, batch, lane }) = (self.trace, self.seat);
         let (originals, reductions) = (Originals::find(trace), Reductions::of(trace));
         let gradients = Gradients::of(trace);
@@ -100,7 +104,7 @@ impl Reader<'_> {
             let mut site = Site { call, role: value.role, slot: value.slot.clone() };
             let mut label = value.slot.clone();
             // A module that several stages run begins in the first and ends in the last.
-            let [first, last] = spans[&site.call];
+            let [first, last] = spans[&site.call.path];
             let is_kept = match value.role {
                 _ if trace[value.call].recomputed && !site.is_backward() => false,
                 Role::ParameterGrad => gradients.counts(trace, index),

@@ -7,6 +7,7 @@ use tensortap_format::entry::{Kind, Role};
 
 use super::Said;
 use super::feeds::{Feed, holds_tokens, pass_starts};
+use super::names::{is_placeholder, layer_number};
 use super::overrides::OfSide;
 use super::table::Table;
 use crate::align::{GOLDEN, SIDE_NAMES, TARGET, unwrapped};
@@ -51,12 +52,16 @@ impl Ranks {
             }
             lanes[batch] += 1;
         }
+        let is_complete = traces.iter().all(|trace| trace.header.world_size as usize <= traces.len());
+        let is_regular = is_regular
+            && (is_complete || !traces.iter().any(is_a_stage))
+            && (stages.len() == 1 || !traces.iter().any(is_interleaved));
         let numbers = |stage: &Vec<usize>| stage.iter().map(|&own| traces[own].header.rank.0.into()).collect();
         Self {
             seats,
             feeds,
             stages: stages.iter().map(numbers).collect(),
-            is_complete: traces.iter().all(|trace| trace.header.world_size as usize <= traces.len()),
+            is_complete,
             is_regular: is_regular && lanes.iter().all(|&count| count == lanes[0]),
         }
     }
@@ -88,6 +93,18 @@ impl Ranks {
     }
 }
 
+pub fn is_a_stage(trace: &Trace) -> bool {
+    trace.calls.iter().any(|call| matches!(&*call.name, "Distributed.send" | "Distributed.recv"))
+}
+
+/// Whether the rank holds several stretches of layers: with gaps in their numbers, or as a list of chunks.
+fn is_interleaved(trace: &Trace) -> bool {
+    let paths = || trace.calls.iter().filter(|call| call.kind == Kind::Module && !is_placeholder(&call.class)).map(|call| &*call.name);
+    let layers: BTreeSet<_> = paths().filter(|path| path.contains("layers.")).filter_map(layer_number).collect();
+    layers.first().zip(layers.last()).is_some_and(|(first, last)| (last - first) as usize >= layers.len())
+        || paths().any(|path| path.starts_with("1.") && path.contains(".layers."))
+}
+
 /// Floats that are cut along another axis than the first are shards of one batch, as under sequence parallelism.
 fn is_same_batch(known: &[Feed], own: &[Feed], other_run: &[Feed]) -> bool {
     let is_shard = own.first().zip(other_run.first()).is_some_and(|(own, other)| {
@@ -114,7 +131,7 @@ fn find_stages(traces: &[Trace]) -> Option<Vec<Vec<usize>>> {
         let depth = std::iter::successors(before[own], |&earlier| before[earlier]).take(traces.len()).count();
         // Ranks of one stage may run different experts.
         let modules = trace.calls.iter().filter(|call| !is_chained && call.kind == Kind::Module);
-        let layers: BTreeSet<_> = modules.filter_map(|call| super::layer_number(&unwrapped(&call.name))).collect();
+        let layers: BTreeSet<_> = modules.filter_map(|call| layer_number(&unwrapped(&call.name))).collect();
         let key = (Some(depth).filter(|&depth| depth < traces.len())?, layers);
         match stages.iter_mut().find(|(known, _)| *known == key) {
             Some((_, members)) => members.push(own),

@@ -1,21 +1,18 @@
 //! Making one tensor of the ranks' pieces where no placement says how. Shapes tell shards from the rest, and numbers
 //! tell partial sums from replicas. A sum counts only if the run goes on to reduce it.
 
-use std::sync::Arc;
-
 use foldhash::{HashMap, HashSet};
 use rayon::prelude::*;
 use tensortap_format::entry::Role;
 
+use super::cuts::{Tensors, distance, distinct, wholes};
+use super::names::is_expert;
 use super::overrides::Join;
 use super::table::{Entry, Piece, Site, Table};
 use super::{NEEDS_TENSORS, Overrides, Said};
 use crate::Result;
 use crate::align::{GOLDEN, TARGET};
-use crate::metrics::Difference;
 use crate::model::Numbers;
-
-type Tensors = Vec<Arc<Numbers>>;
 
 #[derive(Clone, Copy, PartialEq)]
 enum How {
@@ -136,12 +133,7 @@ fn join_site(
         *tensors = vec![joined?];
     }
     let is_whole = [TARGET, GOLDEN].map(|side| given[side].is_some() || entries[side].pieces[0].is_whole);
-    let Some((axis, counts)) = cut(&sides, is_whole) else { return Ok(Outcome::Untouched) };
-    let mut readings = [Vec::new(), Vec::new()];
-    for side in [TARGET, GOLDEN] {
-        let Some(copies) = copies(&sides[side], axis, counts[side])? else { return Ok(Outcome::Untouched) };
-        readings[side] = copies;
-    }
+    let Some((readings, counts)) = wholes(&sides, is_whole)? else { return Ok(Outcome::Untouched) };
 
     let tensors = |side: usize| -> Tensors { readings[side].iter().map(|(_, numbers)| numbers.clone()).collect() };
     let differ = [TARGET, GOLDEN].map(|side| distinct(&tensors(side)) > 1);
@@ -173,6 +165,9 @@ fn join_site(
                 _ => true,
             }
     });
+    if (is_expert(&site.call.path) || is_expert(&site.slot)) && differ != are_sums {
+        return Ok(Outcome::Dropped("ranks hold different experts under one name, which cannot be joined".into()));
+    }
     let furthest =
         distances(are_sums).into_iter().rev().max_by(|a, b| a.0.total_cmp(&b.0)).map_or([0; 2], |(_, pair)| pair);
     let chosen = [TARGET, GOLDEN].map(|side| options(side, are_sums[side]).swap_remove(furthest[side]));
@@ -186,59 +181,6 @@ fn join_site(
         },
         is_concatenated: counts[side] > 1,
     }))))
-}
-
-/// The axis along which the sides are cut, and into how many parts each. `None` unless one axis explains their shapes.
-fn cut(sides: &[Tensors; 2], is_whole: [bool; 2]) -> Option<(usize, [usize; 2])> {
-    let [ours, theirs] = sides.each_ref().map(|tensors| &tensors[0].content);
-    if ours.elements() == theirs.elements() {
-        // Both may be cut alike.
-        let counts = sides.each_ref().map(|tensors| distinct(tensors));
-        let is_cut = counts[TARGET] == counts[GOLDEN]
-            && is_whole == [false; 2]
-            && ours.shape == theirs.shape
-            && sides.iter().all(|tensors| tensors.len() % counts[TARGET] == 0);
-        return Some(ours.shape.len().checked_sub(1).filter(|_| is_cut).map_or((0, [1; 2]), |last| (last, counts)));
-    }
-    let is_flat = ours.shape.len() != theirs.shape.len() && [ours, theirs].iter().any(|own| own.shape.len() == 1);
-    let mut axes = (0..ours.shape.len()).filter(|&axis| ours.shape.get(axis) != theirs.shape.get(axis));
-    let axis = if is_flat {
-        0
-    } else {
-        axes.next().filter(|_| axes.next().is_none() && ours.shape.len() == theirs.shape.len())?
-    };
-    let counts = |side: usize| {
-        let all = sides[side].len();
-        (1..=if is_whole[side] { 1 } else { all }).rev().filter(move |count| all % count == 0)
-    };
-    let elements =
-        |side: usize, count: usize| sides[side][..count].iter().map(|own| own.content.elements()).sum::<u64>();
-    let mut pairs = counts(TARGET).flat_map(|a| counts(GOLDEN).map(move |b| [a, b]));
-    pairs.find(|&[a, b]| elements(TARGET, a) == elements(GOLDEN, b)).map(|counts| (axis, counts))
-}
-
-/// Each whole that the pieces make, with the place of its first piece. Neighbours hold the same part where a key's head
-/// is copied, and whole groups of ranks do under data parallelism.
-fn copies(tensors: &[Arc<Numbers>], axis: usize, parts: usize) -> Result<Option<Vec<(usize, Arc<Numbers>)>>> {
-    let copies = tensors.len() / parts;
-    let in_groups =
-        copies > 1 && parts > 1 && distance(&tensors[0], &tensors[parts]) < distance(&tensors[0], &tensors[1]) / 8.0;
-    let place = |copy: usize, part: usize| if in_groups { copy * parts + part } else { part * copies + copy };
-    let whole = |copy| {
-        let whole = Numbers::concatenated((0..parts).map(|part| tensors[place(copy, part)].clone()).collect(), axis)?;
-        Some(whole.map(|whole| (place(copy, 0), whole)))
-    };
-    (0..copies).map(whole).collect::<Option<Result<_>>>().transpose()
-}
-
-fn distinct(tensors: &[Arc<Numbers>]) -> usize {
-    (0..tensors.len()).filter(|&own| !tensors[..own].iter().any(|earlier| earlier.seems_equal(&tensors[own]))).count()
-}
-
-fn distance(a: &Arc<Numbers>, b: &Arc<Numbers>) -> f64 {
-    let [a, b] = Numbers::calibrated([a, b]);
-    let difference = Difference::of_summaries([&a.content, &b.content], 1.0);
-    if difference.was_compared() { difference.severity().min(f64::MAX) } else { f64::MAX }
 }
 
 impl Whole {

@@ -1,10 +1,10 @@
 //! Namesakes in two frameworks take and return different things. Only the hidden states are the same in both.
 
 use foldhash::{HashMap, HashSet};
-use tensortap_format::entry::{Kind, Role};
+use tensortap_format::entry::Role;
 
 use super::Said;
-use super::names::leaf;
+use super::names::{layer_number, leaf};
 use super::table::{CallKey, Site, Table};
 use crate::Result;
 use crate::align::{GOLDEN, TARGET};
@@ -75,7 +75,24 @@ pub fn reconcile(tables: &mut [Table; 2], said: &mut Said) -> Result<()> {
             table.entries.insert(Site { slot: MAIN.into(), ..site.clone() }, main);
         }
     }
+    pair_results(tables);
     Ok(())
+}
+
+/// One model returns its logits bare, and another by name.
+fn pair_results(tables: &mut [Table; 2]) {
+    let is_result = |site: &Site| site.call.path.is_empty() && site.is_activation() && matches!(site.role, Role::Output | Role::GradOutput);
+    let widest = tables.each_ref().map(|table| {
+        let results = table.entries.iter().filter(|(site, entry)| is_result(site) && entry.is_float());
+        results.filter_map(|(site, entry)| Some((entry.first()?.width(), site.slot.clone()))).max()
+    });
+    let [Some((ours, our_slot)), Some((theirs, their_slot))] = widest else { return };
+    if ours == theirs && our_slot != their_slot {
+        for (table, slot) in tables.iter_mut().zip([our_slot, their_slot]) {
+            let renamed = |site: Site| if is_result(&site) && site.slot == slot { Site { slot: MAIN.into(), ..site } } else { site };
+            table.entries = std::mem::take(&mut table.entries).into_iter().map(|(site, entry)| (renamed(site), entry)).collect();
+        }
+    }
 }
 
 fn signatures(table: &Table) -> Signatures {
@@ -91,7 +108,7 @@ fn signatures(table: &Table) -> Signatures {
 /// The inputs and outputs of namesakes that do different work, as `SiluAndMul` and `SiLU` do.
 fn unlike_modules(tables: &[Table; 2], said: &mut Said) -> HashSet<(Text, Role)> {
     let mut unlike = HashSet::default();
-    for (key, node) in tables[TARGET].calls.iter().filter(|(key, _)| key.kind == Kind::Module && key.pass == 0) {
+    for (key, node) in tables[TARGET].calls.iter().filter(|(key, _)| key.pass == 0 && layer_number(&key.path).is_some()) {
         let Some(other) = tables[GOLDEN].calls.get(key) else { continue };
         let has = |name: &str, slot: &str| tables.each_ref().map(|table| table.parameter(name, slot).is_some());
         // Transformer Engine's layer has the norm inside it, and Megatron's router returns the chosen experts' weights.

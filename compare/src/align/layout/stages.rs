@@ -26,10 +26,18 @@ pub fn join_tied_weights(table: &mut Table, said: &mut Said) -> Result<()> {
         let sums = first.into_iter().zip(second).map(|(first, second)| Numbers::summed(vec![first, second], 1.0));
         let Some(sums) = sums.collect::<Option<Result<Vec<_>>>>().transpose()? else { continue };
         said.note("the gradients of a weight that two stages share were summed", table.name(&sites[0]));
-        table.entries[&sites[0]].pieces.iter_mut().zip(sums).for_each(|(piece, sum)| *piece = piece.with(sum));
-        // One process updates it once, under its first name.
+        for site in &sites {
+            table.entries[site].pieces.iter_mut().zip(&sums).for_each(|(piece, sum)| *piece = piece.with(sum.clone()));
+        }
+        // One process updates it once, under its first name. The other stage's copy is a replica of that.
         let copy = sites[1].weight_name();
-        table.entries.retain(|site, _| *site != sites[1] && !(site.is_update() && *site.slot == copy));
+        let updates: Vec<_> = table.entries.keys().filter(|site| site.is_update() && *site.slot == copy).cloned().collect();
+        for update in updates {
+            let replicas = table.entries.shift_remove(&update).map(|entry| entry.pieces).unwrap_or_default();
+            if let Some(first) = table.entries.get_mut(&Site { slot: sites[0].weight_name().into(), ..update }) {
+                first.pieces.extend(replicas);
+            }
+        }
     }
     Ok(())
 }
