@@ -32,7 +32,10 @@ class Culprit:
     defined_at: str | None
     relative_error: float
     allowed_error: float
+    # Only if the runs were matched token by token.
     token: dict[str, int | None] | None = None
+    # Only in a verl collector's dump.
+    stage: str | None = None
 
     def __getitem__(self, key: str) -> Any:
         return vars(self)[key]
@@ -51,6 +54,9 @@ class Comparison:
     sensitivity: dict[str, float | None] | None
     ranking: list[dict[str, Any]]
     reports: list[str]
+    # Only for a verl collector's dump: each stage's verdict, and the first key data with other bits.
+    stages: dict[str, str] | None = None
+    first_difference: dict[str, Any] | None = None
 
     def __getitem__(self, key: str) -> Any:
         return vars(self)[key]

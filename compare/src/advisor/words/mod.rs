@@ -25,7 +25,7 @@ use story::Event;
 const MAX_VALUES_SHOWN: usize = 6;
 const MAX_TRACES_KEPT: usize = 4;
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Advice {
     pub findings: Vec<Finding>,
     pub dismissed: Vec<Dismissed>,
@@ -39,6 +39,8 @@ pub struct Advice {
 
 #[derive(Serialize)]
 pub struct Spot {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub stage: Option<&'static str>,
     pub step: Step,
     pub rank: Rank,
     pub host: String,
@@ -162,6 +164,7 @@ impl Spot {
             if trace[own].kind == Kind::Collective && trace[value].role.is_result() { Some(own) } else { made.call };
         let frame = trace.lineage(own).find_map(|call| trace[call].stack.source());
         Self {
+            stage: None,
             step: unit.step,
             rank: unit.folder.rank,
             host: trace.header.host.clone(),

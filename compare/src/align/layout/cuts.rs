@@ -78,7 +78,8 @@ fn copies(tensors: &[Arc<Numbers>], axis: usize, parts: usize, blocks: u64) -> R
     let whole = |copy| {
         let order = (0..blocks).flat_map(|block| (0..parts).map(move |part| (block, part)));
         let stretches: Option<Result<_>> = order.map(|(own, part)| block(&tensors[place(copy, part)], own)).collect();
-        let whole = stretches?.map_or_else(|error| Some(Err(error)), |stretches| Numbers::concatenated(stretches, axis))?;
+        let whole =
+            stretches?.map_or_else(|error| Some(Err(error)), |stretches| Numbers::concatenated(stretches, axis))?;
         Some(whole.map(|whole| (place(copy, 0), whole)))
     };
     (0..copies).map(whole).collect::<Option<Result<_>>>().transpose()
@@ -93,4 +94,3 @@ pub fn distance(a: &Arc<Numbers>, b: &Arc<Numbers>) -> f64 {
     let difference = Difference::of_summaries([&a.content, &b.content], 1.0);
     if difference.was_compared() { difference.severity().min(f64::MAX) } else { f64::MAX }
 }
-

@@ -18,8 +18,7 @@ pub fn differs_across_ranks(traces: [&Trace; 2]) -> bool {
         let shaped = |value| Some((unwrapped(&trace.weight_name(value)).into_owned(), &trace[value].content()?.shape));
         weights.filter_map(shaped).collect::<HashMap<_, _>>()
     });
-    let [our_stages, their_stages] =
-        traces.map(is_a_stage);
+    let [our_stages, their_stages] = traces.map(is_a_stage);
     let layers = |weights: &HashMap<String, _>| weights.keys().filter_map(|name| names::layer_number(name)).max();
     ours.iter().any(|(name, shape)| theirs.get(name).is_some_and(|other| other != shape))
         || ((our_stages || their_stages) && layers(&ours) != layers(&theirs))

@@ -18,15 +18,19 @@ pub struct Feed {
 
 /// The first call of each pass: the outermost module that the trace begins with, each time that it is called.
 pub fn pass_starts(trace: &Trace) -> Vec<CallIx> {
-    let mut roots =
-        trace.roots.iter().copied().filter(|&root| trace[root].kind == Kind::Module && !trace[root].recomputed && !is_rehearsal(&trace[root]));
+    let mut roots = trace
+        .roots
+        .iter()
+        .copied()
+        .filter(|&root| trace[root].kind == Kind::Module && !trace[root].recomputed && !is_rehearsal(&trace[root]));
     let Some(first) = roots.next() else { return Vec::new() };
     std::iter::once(first).chain(roots.filter(|&root| trace[root].name == trace[first].name)).collect()
 }
 
 /// torch's pipeline first runs each stage on made-up data, to learn its shapes.
 pub fn is_rehearsal(call: &Call) -> bool {
-    call.kind == Kind::Module && call.stack.frames().any(|frame| frame.function.ends_with("_inference") && frame.file.contains("pipelining"))
+    call.kind == Kind::Module
+        && call.stack.frames().any(|frame| frame.function.ends_with("_inference") && frame.file.contains("pipelining"))
 }
 
 pub fn is_position_slot(slot: &str) -> bool {

@@ -120,7 +120,8 @@ fn head_size(tables: [&Table; 2], path: &str, overrides: &Overrides) -> Option<u
 }
 
 fn apply(table: &mut Table, cuts: &HashMap<Text, Cut>) -> Result<()> {
-    let is_result = |site: &Site| matches!(site.role, Role::Output | Role::GradOutput) && cuts.contains_key(&site.call.path);
+    let is_result =
+        |site: &Site| matches!(site.role, Role::Output | Role::GradOutput) && cuts.contains_key(&site.call.path);
     let results = table.entries.iter().filter(|(site, _)| is_result(site));
     let results: HashSet<_> = results.filter_map(|(_, entry)| entry.first().map(Arc::as_ptr)).collect();
     for (site, entry) in std::mem::take(&mut table.entries) {

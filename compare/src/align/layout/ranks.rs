@@ -11,7 +11,7 @@ use super::names::{is_placeholder, layer_number};
 use super::overrides::OfSide;
 use super::table::Table;
 use crate::align::{GOLDEN, SIDE_NAMES, TARGET, unwrapped};
-use crate::model::{Datum, Trace};
+use crate::model::{Datum, Trace, ValueIx};
 use crate::report::ranges;
 
 #[derive(Clone, Copy, Default)]
@@ -99,7 +99,13 @@ pub fn is_a_stage(trace: &Trace) -> bool {
 
 /// Whether the rank holds several stretches of layers: with gaps in their numbers, or as a list of chunks.
 fn is_interleaved(trace: &Trace) -> bool {
-    let paths = || trace.calls.iter().filter(|call| call.kind == Kind::Module && !is_placeholder(&call.class)).map(|call| &*call.name);
+    let paths = || {
+        trace
+            .calls
+            .iter()
+            .filter(|call| call.kind == Kind::Module && !is_placeholder(&call.class))
+            .map(|call| &*call.name)
+    };
     let layers: BTreeSet<_> = paths().filter(|path| path.contains("layers.")).filter_map(layer_number).collect();
     layers.first().zip(layers.last()).is_some_and(|(first, last)| (last - first) as usize >= layers.len())
         || paths().any(|path| path.starts_with("1.") && path.contains(".layers."))
@@ -152,7 +158,12 @@ fn predecessor(traces: &[Trace], results: &[HashSet<u64>], own: usize) -> Option
     let trace = &traces[own];
     let start = *pass_starts(trace).first()?;
     let receipts = trace.call_indices().take_while(|&call| call < start);
-    let receipts = receipts.filter(|&call| &*trace[call].name == "Distributed.recv");
+    // Stages also send each other flags and shapes, in both directions.
+    let is_activation =
+        |value: ValueIx| trace[value].content().is_some_and(|own| own.dtype.is_float() && own.shape.len() > 1);
+    let receipts = receipts.filter(|&call| {
+        &*trace[call].name == "Distributed.recv" && trace.values_of(call, Role::Output).any(is_activation)
+    });
     let mut attributes = receipts.flat_map(|call| &trace[call].values).map(|&value| &trace[value]);
     let sender = attributes.find_map(|value| match value.datum {
         Datum::Int(peer) if &*value.slot == "peer" => {

@@ -81,7 +81,9 @@ pub fn reconcile(tables: &mut [Table; 2], said: &mut Said) -> Result<()> {
 
 /// One model returns its logits bare, and another by name.
 fn pair_results(tables: &mut [Table; 2]) {
-    let is_result = |site: &Site| site.call.path.is_empty() && site.is_activation() && matches!(site.role, Role::Output | Role::GradOutput);
+    let is_result = |site: &Site| {
+        site.call.path.is_empty() && site.is_activation() && matches!(site.role, Role::Output | Role::GradOutput)
+    };
     let widest = tables.each_ref().map(|table| {
         let results = table.entries.iter().filter(|(site, entry)| is_result(site) && entry.is_float());
         results.filter_map(|(site, entry)| Some((entry.first()?.width(), site.slot.clone()))).max()
@@ -89,8 +91,11 @@ fn pair_results(tables: &mut [Table; 2]) {
     let [Some((ours, our_slot)), Some((theirs, their_slot))] = widest else { return };
     if ours == theirs && our_slot != their_slot {
         for (table, slot) in tables.iter_mut().zip([our_slot, their_slot]) {
-            let renamed = |site: Site| if is_result(&site) && site.slot == slot { Site { slot: MAIN.into(), ..site } } else { site };
-            table.entries = std::mem::take(&mut table.entries).into_iter().map(|(site, entry)| (renamed(site), entry)).collect();
+            let renamed = |site: Site| {
+                if is_result(&site) && site.slot == slot { Site { slot: MAIN.into(), ..site } } else { site }
+            };
+            table.entries =
+                std::mem::take(&mut table.entries).into_iter().map(|(site, entry)| (renamed(site), entry)).collect();
         }
     }
 }
@@ -108,7 +113,8 @@ fn signatures(table: &Table) -> Signatures {
 /// The inputs and outputs of namesakes that do different work, as `SiluAndMul` and `SiLU` do.
 fn unlike_modules(tables: &[Table; 2], said: &mut Said) -> HashSet<(Text, Role)> {
     let mut unlike = HashSet::default();
-    for (key, node) in tables[TARGET].calls.iter().filter(|(key, _)| key.pass == 0 && layer_number(&key.path).is_some()) {
+    for (key, node) in tables[TARGET].calls.iter().filter(|(key, _)| key.pass == 0 && layer_number(&key.path).is_some())
+    {
         let Some(other) = tables[GOLDEN].calls.get(key) else { continue };
         let has = |name: &str, slot: &str| tables.each_ref().map(|table| table.parameter(name, slot).is_some());
         // Transformer Engine's layer has the norm inside it, and Megatron's router returns the chosen experts' weights.

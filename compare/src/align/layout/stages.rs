@@ -31,7 +31,8 @@ pub fn join_tied_weights(table: &mut Table, said: &mut Said) -> Result<()> {
         }
         // One process updates it once, under its first name. The other stage's copy is a replica of that.
         let copy = sites[1].weight_name();
-        let updates: Vec<_> = table.entries.keys().filter(|site| site.is_update() && *site.slot == copy).cloned().collect();
+        let updates: Vec<_> =
+            table.entries.keys().filter(|site| site.is_update() && *site.slot == copy).cloned().collect();
         for update in updates {
             let replicas = table.entries.shift_remove(&update).map(|entry| entry.pieces).unwrap_or_default();
             if let Some(first) = table.entries.get_mut(&Site { slot: sites[0].weight_name().into(), ..update }) {

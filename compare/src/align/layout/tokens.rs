@@ -153,4 +153,3 @@ fn drop_bookkeeping(table: &mut Table, feeds: &[Vec<Feed>], is_shifted: bool) {
         None => false,
     });
 }
-
