@@ -181,7 +181,7 @@ def test_flags_of_msprobe_that_are_accepted(faulty, cli, flags, said):
 
 @pytest.mark.parametrize(
     "flags",
-    ["-m torchair", "-am", "-am a.yaml", "--consistent_check", "--backend fsdp", "--config a.yaml", "-f mindspore"],
+    ["-m torchair", "-am", "-am a.yaml", "--config a.yaml", "-f mindspore"],
 )
 def test_flags_of_msprobe_that_are_refused_by_name(cli, flags):
     said = cli("compare", "target", "golden", *flags.split(), status=2).stderr
@@ -204,8 +204,8 @@ def test_compare_distributed_writes_a_workbook_for_each_rank(faulty, capsys):
 def test_compare_distributed_refuses_what_it_cannot_do():
     with pytest.raises(TypeError, match="suffix"):
         compare_distributed("target", "golden", "result", suffix="_a")
-    with pytest.raises(tensortap.Error, match="--consistent_check"):
-        compare_distributed("target", "golden", "result", consistent_check=True)
+    with pytest.raises(tensortap.Error, match="--config"):
+        compare_distributed("target", "golden", "result", config="a.yaml")
 
 
 def test_a_star_import_gives_compare_distributed():

@@ -14,7 +14,9 @@ def tiny(kind, **options):
     torch.manual_seed(0)
     sizes = {"vocab_size": 60, "hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2}
     tokens = {"pad_token_id": None, "bos_token_id": None, "eos_token_id": None}
-    config = transformers.AutoConfig.for_model(kind, **sizes, **tokens, num_attention_heads=HEADS, initializer_range=0.1, **options)
+    config = transformers.AutoConfig.for_model(
+        kind, **sizes, **tokens, num_attention_heads=HEADS, initializer_range=0.1, **options
+    )
     model = transformers.AutoModelForCausalLM.from_config(config)
     for weight in model.parameters():
         if weight.ndim == 1:

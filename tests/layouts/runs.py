@@ -60,6 +60,15 @@ def by_hand(record, unreduced="", synced=("q_norm", "k_norm"), change=lambda mod
     train(record, model, after_backward=lambda: reduce_gradients(model, synced))
 
 
+def fuse_shards(model):
+    befores = [layer.mlp.up_proj.before for layer in model.model.layers]
+    hooks = [layer.mlp._forward_hooks for layer in model.model.layers]
+    for layer, before, own in zip(fuse(model).model.layers, befores, hooks):
+        layer.self_attn.qkv_proj.before = layer.mlp.gate_up_proj.before = before
+        layer.mlp._forward_hooks = own
+    return model
+
+
 def with_a_stray_gradient(model):
     model.model.layers[1].input_layernorm.weight.register_hook(lambda grad: grad * (1 + dist.get_rank() / 10))
     return model
@@ -70,7 +79,9 @@ def with_dtensors(record):
     for layer in model.model.layers:
         columns = [f"self_attn.{name}_proj" for name in "qkv"] + ["mlp.gate_proj", "mlp.up_proj"]
         plan = {name: ColwiseParallel() for name in columns}
-        parallelize_module(layer, mesh, plan | {"self_attn.o_proj": RowwiseParallel(), "mlp.down_proj": RowwiseParallel()})
+        parallelize_module(
+            layer, mesh, plan | {"self_attn.o_proj": RowwiseParallel(), "mlp.down_proj": RowwiseParallel()}
+        )
     train(record, model, after_backward=lambda: reduce_gradients(model, ("q_norm", "k_norm")))
 
 
@@ -194,7 +205,7 @@ run("phi", rewritten, rewrite=lambda _: phi(llama()))
 run("by_hand_bf16", by_hand, 2, BOTH, change=lambda model: model.bfloat16())
 run("scheduled", scheduled, 2)
 run("by_hand", by_hand, 2, BOTH)
-run("by_hand_fused", by_hand, 2, change=lambda model: fuse_shards(model))
+run("by_hand_fused", by_hand, 2, change=fuse_shards)
 run("unreduced_inside", by_hand, 2, BOTH, unreduced="1.o_proj")
 run("unreduced_outside", by_hand, 2, BOTH, unreduced="0.down_proj")
 run("unsynced_norm", by_hand, 2, BOTH, synced=("q_norm",))
@@ -209,15 +220,6 @@ run("rollout_sharded", rollout, 2, rewrite=lambda model: shard_by_hand(model, di
 run("four_forward", forward, 4, rewrite=lambda model: shard_by_hand(model, dist.group.WORLD))
 run("two_forward", forward, 2, rewrite=lambda model: shard_by_hand(model, dist.group.WORLD))
 run("two_by_two", in_two_dimensions, 4)
-
-
-def fuse_shards(model):
-    befores = [layer.mlp.up_proj.before for layer in model.model.layers]
-    hooks = [layer.mlp._forward_hooks for layer in model.model.layers]
-    for layer, before, own in zip(fuse(model).model.layers, befores, hooks):
-        layer.self_attn.qkv_proj.before = layer.mlp.gate_up_proj.before = before
-        layer.mlp._forward_hooks = own
-    return model
 
 
 def run_rank(rank, world, names):

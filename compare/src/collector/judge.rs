@@ -64,6 +64,7 @@ impl Judge<'_> {
             () => return None,
         };
         Some(Culprit {
+            token: None,
             step: row.step,
             rank: row.folder.rank,
             module: String::new(),

@@ -59,7 +59,10 @@ impl<'a> Builder<'a> {
         let mut known = HashMap::<u64, Vec<Arc<Numbers>>>::default();
         for (site, entry) in &table.entries {
             let mut datum = entry.pieces[0].datum.clone();
-            if let Datum::Tensor(tensor) = &mut datum {
+            // Without a hash, stored tensors may differ though their statistics do not.
+            if let Datum::Tensor(tensor) = &mut datum
+                && (tensor.numbers.content.summary.hash.is_some() || tensor.numbers.stored.is_none())
+            {
                 let alike = known.entry(tensor.numbers.content.summary.norm.to_bits()).or_default();
                 match alike.iter().find(|earlier| earlier.seems_equal(&tensor.numbers)) {
                     Some(earlier) => tensor.numbers = earlier.clone(),
