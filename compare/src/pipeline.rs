@@ -181,8 +181,13 @@ impl<'a> Comparison<'a> {
     /// One pair for each step in place of those of its ranks, if the runs spread the model over ranks differently.
     fn join_ranks(&self, pairs: Vec<Pair<'a>>) -> Result<(Vec<Pair<'a>>, ReadAhead)> {
         let read = ReadAhead::default();
-        let whole = pairs.iter().filter(|pair| pair.passes.is_none() && self.selection.holds(pair.unit()));
-        let first = whole.filter_map(|pair| Some([pair.units[TARGET]?, pair.units[GOLDEN]?])).next();
+        let both = || {
+            pairs
+                .iter()
+                .filter(|pair| pair.passes.is_none())
+                .filter_map(|pair| pair.units[TARGET].zip(pair.units[GOLDEN]))
+        };
+        let first = both().find(|(target, _)| self.selection.holds(target)).or_else(|| both().next()).map(Into::into);
         let joins =
             first.map(|first| joining::is_needed(self.dumps, first, &self.mappings.layouts, &read)).transpose()?;
         if joins != Some(true) {

@@ -82,15 +82,16 @@ def shard_by_hand(model, group, unreduced=""):
     """Attention reduces inside its row layer, and the MLP after it. A key's head is copied if there are too few."""
     rank, size = group.rank(), group.size()
 
-    def column(layer, parts=size):
-        return Linear(layer.weight.chunk(parts)[rank * parts // size], before=lambda x: Reduce.apply(x, group, False))
+    def column(layer, parts=size, path=None):
+        return Linear(layer.weight.chunk(parts)[rank * parts // size], before=reduction(path, in_forward=False))
 
-    def reduction(path):
-        return lambda y: y if path == unreduced else Reduce.apply(y, group, True)
+    def reduction(path, in_forward=True):
+        return lambda y: y if path == unreduced else Reduce.apply(y, group, in_forward)
 
     for number, layer in enumerate(model.model.layers):
         attention, mlp = layer.self_attn, layer.mlp
-        attention.q_proj, mlp.gate_proj, mlp.up_proj = map(column, (attention.q_proj, mlp.gate_proj, mlp.up_proj))
+        attention.q_proj = column(attention.q_proj)
+        mlp.gate_proj, mlp.up_proj = (column(own, path=f"{number}.mlp") for own in (mlp.gate_proj, mlp.up_proj))
         parts = min(size, KEY_HEADS)
         attention.k_proj, attention.v_proj = column(attention.k_proj, parts), column(attention.v_proj, parts)
         attention.num_key_value_groups = HEADS // size // (KEY_HEADS // parts)

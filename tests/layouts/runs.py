@@ -69,6 +69,14 @@ def fuse_shards(model):
     return model
 
 
+def renamed(model):
+    """The fused layer under a name that says nothing."""
+    for layer in model.model.layers:
+        layer.mlp.both = layer.mlp._modules.pop("gate_up_proj")
+        layer.mlp.forward = lambda x, mlp=layer.mlp: mlp.down_proj(mlp.act_fn(mlp.both(x)))
+    return model
+
+
 def with_a_stray_gradient(model):
     model.model.layers[1].input_layernorm.weight.register_hook(lambda grad: grad * (1 + dist.get_rank() / 10))
     return model
@@ -200,6 +208,8 @@ run("scored_for_bf16", scored, rewrite=lambda model: model.bfloat16())
 for build in (gpt2, mixture):
     run(f"rollout_{build.__name__}", rollout, build=build)
     run(f"scored_{build.__name__}", scored, build=build)
+run("blocks", rewritten, rewrite=lambda model: renamed(fuse(model)))
+run("blocks_by_hand", by_hand, 2, change=lambda model: renamed(fuse_shards(model)))
 run("llama", rewritten, rewrite=lambda _: llama())
 run("phi", rewritten, rewrite=lambda _: phi(llama()))
 run("by_hand_bf16", by_hand, 2, BOTH, change=lambda model: model.bfloat16())
@@ -208,6 +218,7 @@ run("by_hand", by_hand, 2, BOTH)
 run("by_hand_fused", by_hand, 2, change=fuse_shards)
 run("unreduced_inside", by_hand, 2, BOTH, unreduced="1.o_proj")
 run("unreduced_outside", by_hand, 2, BOTH, unreduced="0.down_proj")
+run("unreduced_backward", by_hand, 2, BOTH, unreduced="1.mlp")
 run("unsynced_norm", by_hand, 2, BOTH, synced=("q_norm",))
 run("stray_gradient", by_hand, 2, BOTH, change=with_a_stray_gradient)
 run("dtensors", with_dtensors, 2, BOTH)

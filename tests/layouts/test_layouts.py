@@ -58,6 +58,7 @@ def says(sentences, words):
         ("phi llama", "qkv_proj was cut"),
         ("by_hand_fused one", "qkv_proj was cut"),
         ("by_hand_fused fused", "qkv_proj was cut"),
+        ("blocks_by_hand blocks", "shards were concatenated"),
         ("megatron one", "Megatron's names"),
         ("megatron vllm", "a residual that is passed apart"),
         ("vllm padded", "(30 tokens in 4)"),
@@ -98,6 +99,7 @@ def test_it_says_when_tensors_are_needed(compare, pair):
     [
         ("unreduced_inside", "1.self_attn.o_proj", "forward", "reduction"),
         ("unreduced_outside", "0.mlp.down_proj", "forward", "reduction"),
+        ("unreduced_backward", "1.mlp.up_proj", "backward", "reduction"),
         ("unsynced_norm", "1.self_attn.k_norm", "backward", "reduction"),
         ("stray_gradient", "1.input_layernorm", "backward", "computation"),
         ("pipeline_faulty", "1.mlp.act_fn", "forward", "computation"),
@@ -138,6 +140,13 @@ def test_twins_are_compared_rank_by_rank(compare):
     assert answer["verdict"] == "identical"
     assert not says(answer["notes"], "shards")
     assert compare("stray_gradient by_hand", status=1)["culprit"]["rank"] == 1
+
+
+def test_shares_of_a_joined_run_merge(cli, dumps):
+    for rank in "01":
+        pair = dumps / "tensor/by_hand", dumps / "tensor/one"
+        cli("compare", *pair, "--no-rows", "--rank", rank, "--save-share", rank, status=0)
+    cli("compare", "--merge", "0", "1", status=0)
 
 
 def test_a_noise_run_may_be_laid_out_as_the_target(compare, dumps):

@@ -54,7 +54,7 @@ fn cut(sides: &[Tensors; 2], is_whole: [bool; 2]) -> Option<(usize, [usize; 2])>
     };
     let counts = |side: usize| {
         let all = sides[side].len();
-        (1..=if is_whole[side] { 1 } else { all }).rev().filter(move |count| all % count == 0)
+        (1..=if is_whole[side] { 1 } else { all }).rev().filter(move |count| all.is_multiple_of(*count))
     };
     let elements =
         |side: usize, count: usize| sides[side][..count].iter().map(|own| own.content.elements()).sum::<u64>();

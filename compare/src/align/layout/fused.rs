@@ -90,7 +90,7 @@ fn cut([table, other]: [&Table; 2], path: &str, rows: u64, parts: &[&str], overr
             vec![queries, (rows - queries) / 2, (rows - queries) / 2]
         }
         (_, _, Some(width)) if parts == GATE_UP && width == rows => {
-            return Some(vec![("up_proj".into(), vec![(0..rows)])]);
+            return Some(vec![("up_proj".into(), std::iter::once(0..rows).collect())]);
         }
         _ if parts == GATE_UP => vec![rows / 2; 2],
         (sizes, ..) => sizes?.iter().map(|size| size.checked_mul(rows)?.checked_div(total)).collect::<Option<_>>()?,

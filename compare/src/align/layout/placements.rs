@@ -6,8 +6,8 @@ use foldhash::HashMap;
 use rayon::prelude::*;
 use serde_json::Value as Json;
 
-use super::Said;
 use super::table::{Entry, Piece, Table};
+use super::{NEEDS_TENSORS, Said};
 use crate::Result;
 use crate::model::{Datum, Numbers};
 
@@ -34,8 +34,14 @@ struct Mesh {
 pub fn join(table: &mut Table, said: &mut Said) -> Result<()> {
     let entries: Vec<_> = table.entries.values_mut().collect();
     let outcomes = entries.into_par_iter().map(join_entry).collect::<Result<Vec<_>>>()?;
-    for (site, outcome) in table.entries.keys().zip(&outcomes) {
+    for ((site, entry), outcome) in table.entries.iter().zip(&outcomes) {
         match outcome {
+            Some(true) if entry.first().is_some_and(|whole| whole.content.summary.sketch.is_none()) => {
+                said.note(
+                    format!("DTensors were joined by their statistics; to see more, {NEEDS_TENSORS}"),
+                    table.name(site),
+                );
+            }
             Some(true) => said.note("DTensors were joined by their placements", table.name(site)),
             Some(false) => {
                 let kind = "DTensors could not be joined, as a rank is not in the dump or a placement is unknown";

@@ -12,7 +12,7 @@ use super::feeds::Feed;
 use super::names::is_expert;
 use super::sequences::Place;
 use super::table::{Entry, Piece, Site, Table};
-use super::{Said, Token};
+use super::{NEEDS_TENSORS, Said, Token};
 use crate::Result;
 use crate::align::{GOLDEN, TARGET};
 use crate::model::Numbers;
@@ -41,6 +41,9 @@ pub fn gather(tables: &mut [Table; 2], feeds: [&[Vec<Feed>]; 2], common: &Common
         } else {
             said.note(kind, tables[TARGET].name(site))
         }
+    }
+    if !common.is_empty() && !outcomes().any(|(site, rows)| rows.is_some() && site.role == Role::Output) {
+        said.miss(format!("no output could be compared token by token; {NEEDS_TENSORS}"), "");
     }
     let mut lost = HashSet::default();
     for (site, entries) in shared.into_iter().zip(gathered) {

@@ -8,7 +8,7 @@ use tensortap_format::entry::Role;
 use super::cuts::{Tensors, distance, distinct, wholes};
 use super::names::is_expert;
 use super::overrides::Join;
-use super::table::{Entry, Piece, Site, Table};
+use super::table::{CallKey, Entry, Piece, Site, Table};
 use super::{NEEDS_TENSORS, Overrides, Said};
 use crate::Result;
 use crate::align::{GOLDEN, TARGET};
@@ -51,7 +51,7 @@ pub fn join(tables: &mut [Table; 2], overrides: &Overrides, said: &mut Said) -> 
         let unused = overrides.side(side).joins.keys().filter(|pattern| !is_used(pattern));
         unused.for_each(|pattern| said.note(format!("`{pattern}` in the layout mapping matches nothing"), ""));
     }
-    let (mut dropped, mut partial) = (HashSet::default(), None);
+    let (mut dropped, mut partials) = (HashSet::default(), Partials::default());
     for (site, outcome) in sites.into_iter().zip(outcomes) {
         let name = tables[TARGET].name(&site);
         let wholes = match outcome {
@@ -68,7 +68,7 @@ pub fn join(tables: &mut [Table; 2], overrides: &Overrides, said: &mut Said) -> 
             }
         };
         wholes.iter().filter_map(Whole::remark).for_each(|kind| said.note(kind, &name));
-        let unreduced = follow_partial(&mut partial, &site, &wholes[TARGET]);
+        let unreduced = partials.follow(&site, &wholes[TARGET]);
         for (table, whole) in tables.iter_mut().zip(wholes) {
             let entry = &mut table.entries[&site];
             (entry.pieces, entry.replicas_differ) = (vec![whole.piece], whole.how == How::DifferingReplicas);
@@ -79,22 +79,34 @@ pub fn join(tables: &mut [Table; 2], overrides: &Overrides, said: &mut Said) -> 
     Ok(())
 }
 
-/// Keeps the first partial sum since the last reduction, and gives it for the values that may have been made from it.
-fn follow_partial(partial: &mut Option<(Site, Piece)>, site: &Site, whole: &Whole) -> Option<Site> {
-    let shape = |piece: &Piece| piece.numbers().map(|numbers| numbers.content.shape.clone());
-    if site.is_activation() {
+/// Follows the target's partial sums from value to value, until a reduction.
+#[derive(Default)]
+struct Partials {
+    first: Option<(Site, Piece)>,
+    /// The calls that were handed one as the gradient of their output.
+    receivers: HashSet<CallKey>,
+}
+
+impl Partials {
+    /// Gives the unreduced sum that this value may have been made from.
+    fn follow(&mut self, site: &Site, whole: &Whole) -> Option<Site> {
+        if !site.is_activation() {
+            let earlier = self.first.as_ref().filter(|_| self.receivers.contains(&site.call));
+            return (whole.how == How::Unreduced).then(|| earlier.map_or(site, |(first, _)| first).clone());
+        }
+        let shape = |piece: &Piece| piece.numbers().map(|numbers| numbers.content.shape.clone());
         // Replicas that agree again were reduced out of sight.
-        partial.take_if(|(first, piece)| {
+        self.first.take_if(|(first, piece)| {
             piece.reductions != whole.piece.reductions
                 || first.is_backward() != site.is_backward()
                 || (whole.how == How::Replicas && !whole.is_concatenated && shape(piece) == shape(&whole.piece))
         });
         if matches!(whole.how, How::Summed | How::Unreduced) {
-            partial.get_or_insert_with(|| (site.clone(), whole.piece.clone()));
+            self.first.get_or_insert_with(|| (site.clone(), whole.piece.clone()));
+            self.receivers.extend((site.role == Role::GradOutput).then(|| site.call.clone()));
         }
-        return partial.as_ref().filter(|_| whole.how != How::Summed).map(|(first, _)| first.clone());
+        self.first.as_ref().filter(|_| whole.how != How::Summed).map(|(first, _)| first.clone())
     }
-    (whole.how == How::Unreduced).then(|| site.clone())
 }
 
 /// For each weight that was updated, whether the ranks gave the optimizer different gradients.

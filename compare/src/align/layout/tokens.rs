@@ -13,6 +13,7 @@ use super::table::{CallKey, Site, Table};
 use super::{Said, Token, gradients};
 use crate::Result;
 use crate::align::{GOLDEN, SIDE_NAMES, TARGET};
+use crate::model::Datum;
 
 pub fn join(tables: &mut [Table; 2], ranks: &[Ranks; 2], are_foreign: bool, said: &mut Said) -> Result<()> {
     let feeds = ranks.each_ref().map(|ranks| &ranks.feeds[..]);
@@ -150,6 +151,6 @@ fn drop_bookkeeping(table: &mut Table, feeds: &[Vec<Feed>], is_shifted: bool) {
                 && (is_position_slot(&site.slot)
                     || (positions.contains(&Arc::as_ptr(first)) && !site.slot.contains("cache")))
         }
-        None => false,
+        None => entry.pieces.iter().any(|piece| matches!(piece.datum, Datum::Unreadable(_))),
     });
 }
