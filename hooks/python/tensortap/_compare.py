@@ -32,6 +32,8 @@ class Culprit:
     defined_at: str | None
     relative_error: float
     allowed_error: float
+    # Only if the runs were matched token by token.
+    token: dict[str, int | None] | None = None
     # Only in a verl collector's dump.
     stage: str | None = None
 
@@ -73,6 +75,7 @@ def compare(
     data_mapping: NameMapping | None = None,
     cell_mapping: NameMapping | None = None,
     layer_mapping: NameMapping | None = None,
+    layout_mapping: NameMapping | None = None,
 ) -> Comparison:
     """Says where two runs part. The page and the files with every row are written only if `output` names a folder."""
     if xlsx and output is None:
@@ -83,7 +86,7 @@ def compare(
     ]
     flags += [] if noise is None else [f"--noise={os.fspath(noise)}"]
     mappings = {"data_mapping": data_mapping, "cell_mapping": cell_mapping, "layer_mapping": layer_mapping}
-    return run_comparison(target, golden, flags, mappings)
+    return run_comparison(target, golden, flags, {**mappings, "layout_mapping": layout_mapping})
 
 
 def run_comparison(
