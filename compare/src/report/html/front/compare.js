@@ -16,6 +16,7 @@ const NEXT_STEPS = {
   setting: "Compare the two runs' configs for this setting.",
   update: "Compare the optimizers' learning rate, betas, epsilon, weight decay and clipping, and their saved state.",
   communication: "Record every rank of this group, and check the reduction's dtype and operation.",
+  reduction: "Check that an all-reduce over the tensor-parallel group follows this module.",
 };
 
 function comparePage(data) {
@@ -49,6 +50,7 @@ function comparisonVerdict({ verdict: kind, culprit, missing, sensitivity, unpai
       `The runs part in ${place}, at step ${step} on rank ${rank}.`,
       facts(
         ["Why", sentence(culprit.reason)],
+        ["Token", culprit.token && `Position ${culprit.token.position} of sequence ${culprit.token.sequence}`],
         ["Source", sourceLine(culprit)],
         ["Defined at", filePlace(culprit.defined_at)],
         ["Try next", stages?.is_in_key_data ? AFTER_KEY_DATA : [NEXT_STEPS[cause], narrow]],
