@@ -9,6 +9,8 @@ OLDER_TORCH := 2.5.1 2.7.1
 VERL := 0.7.1 0.9.1
 
 export PATH := $(BIN):$(PATH)
+# Cargo and the tests' own builds choose their number of jobs.
+unexport MAKEFLAGS
 
 .PHONY: demo test lint lint-rust lint-python test-rust test-python test-torch test-verl test-aarch64 header bench install
 

@@ -5,7 +5,6 @@
 //! communication, through which `origins` follows the sources back. `suspects`, `scaler` and `confidence`
 //! decide what is reported, and `words` reads those few units again to say it.
 
-mod bounds;
 mod confidence;
 mod coverage;
 mod exchange;

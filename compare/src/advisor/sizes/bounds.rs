@@ -3,7 +3,7 @@
 use foldhash::HashMap;
 use tensortap_format::entry::{Kind, Role};
 
-use super::sizes::{Basis, Usual, size_of};
+use super::{Basis, Usual, size_of};
 use crate::model::{CallIx, Trace, ValueIx};
 
 /// Weights that begin at zero soon reach this.
