@@ -10,7 +10,7 @@ VERL := 0.7.1 0.9.1
 
 export PATH := $(BIN):$(PATH)
 # Cargo and the tests' own builds choose their number of jobs.
-unexport MAKEFLAGS
+unexport MAKEFLAGS MFLAGS
 
 .PHONY: demo test lint lint-rust lint-python test-rust test-python test-torch test-verl test-aarch64 header bench install
 
