@@ -1,13 +1,12 @@
-use std::fs::{self, OpenOptions};
 use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use super::{Status, write_json};
+use crate::Result;
 use crate::advisor::{Advice, advise};
 use crate::report::advice::{anomalies, write_advice};
+use crate::report::file::save;
 use crate::report::html;
-use crate::{Error, Result};
 
 const LOG: &str = "advisor.log";
 
@@ -79,10 +78,4 @@ fn answer(advice: &Advice, input: &Input, log: &Path, out: &mut dyn Write) -> Re
         (true, true) => Status::NothingFound,
         (true, false) => Status::Undetermined,
     })
-}
-
-fn save(path: &Path, bytes: &[u8]) -> Result<()> {
-    path.parent().map_or(Ok(()), fs::create_dir_all).map_err(Error::at(path))?;
-    let file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o640).open(path);
-    file.and_then(|mut file| file.write_all(bytes)).map_err(Error::at(path))
 }

@@ -1,20 +1,15 @@
-//! The files written about a log. A config can hold credentials, so they are not world-readable.
+//! The files written about a log.
 
-use std::fs::{self, OpenOptions};
-use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use super::Literal;
+use crate::Result;
 use crate::report::cells::Cell;
-use crate::report::csv;
-use crate::{Error, Result};
+use crate::report::{csv, file};
 
 pub fn write_file(folder: &Path, name: &str, bytes: &[u8]) -> Result<PathBuf> {
-    fs::create_dir_all(folder).map_err(Error::at(folder))?;
     let path = folder.join(name);
-    let file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o640).open(&path);
-    file.and_then(|mut file| file.write_all(bytes)).map_err(Error::at(&path))?;
+    file::save(&path, bytes)?;
     Ok(path)
 }
 

@@ -1,9 +1,7 @@
 //! The workbooks of msprobe's `SingleComparator`: one for each tag, with its columns.
 
 use std::collections::{BTreeMap, HashSet};
-use std::fs::{self, OpenOptions};
 use std::io;
-use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
@@ -38,10 +36,8 @@ pub fn write(folder: &Path, rows: &[Row]) -> Result<Vec<PathBuf>> {
     let files: Vec<_> = tags.into_iter().map(|(tag, rows)| (folder.join(file_name(tag, &mut taken)), rows)).collect();
     let save = |(path, mut rows): (PathBuf, Vec<&Row>)| {
         rows.sort_by_key(|row| (row.step, row.folder, row.key.micro_step, row.key.id.parse::<u64>().ok()));
-        fs::create_dir_all(folder).map_err(Error::at(folder))?;
-        let file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o640).open(&path);
-        let saved = file
-            .and_then(|file| workbook(&rows).and_then(|mut book| book.save_to_writer(file)).map_err(io::Error::other));
+        let file = super::file::create(&path)?;
+        let saved = workbook(&rows).and_then(|mut book| book.save_to_writer(file)).map_err(io::Error::other);
         saved.map_err(Error::at(&path))?;
         Ok(path)
     };

@@ -6,6 +6,7 @@ pub mod cells;
 mod columns;
 pub mod csv;
 mod errors;
+pub mod file;
 pub mod html;
 pub mod key_data;
 pub mod listing;
