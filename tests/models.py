@@ -50,6 +50,19 @@ class Decoder(nn.Module):
         return F.cross_entropy(self.head(x).float().flatten(0, 1), tokens[:, 1:].flatten())
 
 
+class Calls(nn.Module):
+    """A module made of named children and a function of itself."""
+
+    def __init__(self, function, **children):
+        super().__init__()
+        self.function = function
+        for name, child in children.items():
+            self.add_module(name, child)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
 def decoder(dtype=torch.float32, seed=0, **options):
     torch.manual_seed(seed)
     return Decoder(**options).to(dtype)

@@ -5,7 +5,6 @@ rank, step, module and phase.
 """
 
 import math
-import multiprocessing
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -16,6 +15,7 @@ import tensortap
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from forking import run_forked
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -500,15 +500,8 @@ def run_rank(rank, world, names):
 
 
 def main(names):
-    fork, processes = multiprocessing.get_context("fork"), []
-    for world in (1, WORLD):
-        own = [name for name in names if CASES[name].ranks == world]
-        processes += [fork.Process(target=run_rank, args=(rank, world, own)) for rank in range(world)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    return any(process.exitcode for process in processes)
+    own = {world: [name for name in names if CASES[name].ranks == world] for world in (1, WORLD)}
+    return run_forked(run_rank, [(rank, world, own[world]) for world in own for rank in range(world)])
 
 
 if __name__ == "__main__":

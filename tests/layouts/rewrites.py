@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from models import Calls
 from torch import nn
 from transformers.models.qwen3.modeling_qwen3 import apply_rotary_pos_emb
 
@@ -148,19 +149,6 @@ def fuse(model, last_order="qkv"):
     return model
 
 
-class Composed(nn.Module):
-    """A module made of named children and a function of itself."""
-
-    def __init__(self, function=None, **children):
-        super().__init__()
-        self.function = function
-        for name, child in children.items():
-            self.add_module(name, child)
-
-    def forward(self, *args, **kwargs):
-        return self.function(self, *args, **kwargs)
-
-
 def as_vllm(model):
     """Flat tokens with their positions, a residual that travels beside the hidden states, and no logits."""
 
@@ -168,7 +156,7 @@ def as_vllm(model):
         def run(_, x, residual=None):
             return own.forward(x) if residual is None else (own.forward(x + residual), x + residual)
 
-        module = Composed(run)
+        module = Calls(run)
         module.weight = own.weight
         return module
 
@@ -197,17 +185,17 @@ def as_vllm(model):
 
     inner, rotary = fuse(model).model, model.model.rotary_emb
     layers = nn.ModuleList(
-        Composed(
+        Calls(
             layer,
             input_layernorm=norm(own.input_layernorm),
-            self_attn=Composed(attention, **dict(own.self_attn.named_children())),
+            self_attn=Calls(attention, **dict(own.self_attn.named_children())),
             post_attention_layernorm=norm(own.post_attention_layernorm),
             mlp=own.mlp,
         )
         for own in inner.layers
     )
-    inner = Composed(body, embed_tokens=inner.embed_tokens, layers=layers, norm=norm(inner.norm))
-    return Composed(lambda self, input_ids, positions: self.model(input_ids, positions), model=inner)
+    inner = Calls(body, embed_tokens=inner.embed_tokens, layers=layers, norm=norm(inner.norm))
+    return Calls(lambda self, input_ids, positions: self.model(input_ids, positions), model=inner)
 
 
 def as_megatron(model):
@@ -224,21 +212,21 @@ def as_megatron(model):
 
     def convert(own):
         weights = [getattr(own.self_attn, f"{name}_proj").weight.unflatten(0, (KEY_HEADS, -1)) for name in "qkv"]
-        self_attention = Composed(
+        self_attention = Calls(
             attention,
             linear_qkv=Linear(torch.cat(weights, 1).flatten(0, 1)),
             q_layernorm=own.self_attn.q_norm,
             k_layernorm=own.self_attn.k_norm,
-            core_attention=Composed(lambda _, *parts: causal(*(x.transpose(0, 1) for x in parts)).transpose(0, 1)),
+            core_attention=Calls(lambda _, *parts: causal(*(x.transpose(0, 1) for x in parts)).transpose(0, 1)),
             linear_proj=own.self_attn.o_proj,
         )
-        mlp = Composed(
+        mlp = Calls(
             lambda self, x: self.linear_fc2(SiluAndMul.forward(None, self.linear_fc1(x))),
             linear_fc1=FusedMlp(own.mlp).gate_up_proj,
             linear_fc2=own.mlp.down_proj,
         )
         norms = {"input_layernorm": own.input_layernorm, "pre_mlp_layernorm": own.post_attention_layernorm}
-        return Composed(layer, self_attention=self_attention, mlp=mlp, **norms)
+        return Calls(layer, self_attention=self_attention, mlp=mlp, **norms)
 
     def decoder(self, hidden_states):
         tables = model.model.rotary_emb.forward(hidden_states, torch.arange(len(hidden_states))[None])
@@ -247,12 +235,12 @@ def as_megatron(model):
         return self.final_layernorm(hidden_states)
 
     layers = nn.ModuleList(map(convert, model.model.layers))
-    return Composed(
+    return Calls(
         lambda self, input_ids: self.output_layer(self.decoder(self.embedding(input_ids))).transpose(0, 1),
-        embedding=Composed(
+        embedding=Calls(
             lambda self, ids: self.word_embeddings(ids).transpose(0, 1), word_embeddings=model.model.embed_tokens
         ),
-        decoder=Composed(decoder, layers=layers, final_layernorm=model.model.norm),
+        decoder=Calls(decoder, layers=layers, final_layernorm=model.model.norm),
         output_layer=model.lm_head,
     )
 

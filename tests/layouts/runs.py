@@ -3,7 +3,6 @@
 Each run is a function of `record`, which captures a model while it is open.
 """
 
-import multiprocessing
 import sys
 from datetime import timedelta
 from functools import partial
@@ -13,7 +12,9 @@ import tensortap
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from rewrites import Composed, as_megatron, as_vllm, fuse, gpt2, llama, mixture, phi, qwen, shard_by_hand, stage_of
+from forking import run_forked
+from models import Calls
+from rewrites import as_megatron, as_vllm, fuse, gpt2, llama, mixture, phi, qwen, shard_by_hand, stage_of
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
@@ -142,7 +143,7 @@ def scheduled(record):
     """torch's own pipeline, with micro-batches. It first runs the stages once to learn their shapes."""
     rank, inner = dist.get_rank(), stage_of(qwen(), dist.get_rank(), 2)
     slot = "inputs_embeds" if rank else "input_ids"
-    model = Composed(lambda _, x: inner.forward(**{slot: x}, use_cache=False).logits, **dict(inner.named_children()))
+    model = Calls(lambda _, x: inner.forward(**{slot: x}, use_cache=False).logits, **dict(inner.named_children()))
     schedule = ScheduleGPipe(PipelineStage(model, rank, 2, torch.device("cpu")), 2, loss_of)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with record(model):
@@ -250,15 +251,8 @@ def main(names):
     # What is imported on first use is then imported once, and not by each rank.
     generated(qwen())
     torch.optim.SGD(qwen().parameters()).step()
-    fork, processes = multiprocessing.get_context("fork"), []
-    for world in {RUNS[name][1] for name in names}:
-        own = [name for name in names if RUNS[name][1] == world]
-        processes += [fork.Process(target=run_rank, args=(rank, world, own)) for rank in range(world)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    return any(process.exitcode for process in processes)
+    own = {world: [name for name in names if RUNS[name][1] == world] for world in {RUNS[name][1] for name in names}}
+    return run_forked(run_rank, [(rank, world, own[world]) for world in own for rank in range(world)])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """The job that test_collectives.py examines. It forks its ranks, so that torch is imported once."""
 
 import json
-import multiprocessing
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -11,6 +10,7 @@ import tensortap
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
+from forking import run_forked
 from torch.distributed._composable.fsdp import fully_shard
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.device_mesh import init_device_mesh
@@ -242,10 +242,4 @@ def run_rank(job, rank, world):
 
 if __name__ == "__main__":
     job, world = {"calls": (calls, WORLD), "training": (training, 2)}[sys.argv[1]]
-    fork = multiprocessing.get_context("fork")
-    processes = [fork.Process(target=run_rank, args=(job, rank, world)) for rank in range(world)]
-    for process in processes:
-        process.start()
-    for process in processes:
-        process.join()
-    sys.exit(any(process.exitcode for process in processes))
+    sys.exit(run_forked(run_rank, [(job, rank, world) for rank in range(world)]))

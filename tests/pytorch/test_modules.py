@@ -9,19 +9,8 @@ import warnings
 import pytest
 import tensortap
 import torch
-from models import decoder, features, mlp, names, record, tokens
+from models import Calls, decoder, features, mlp, names, record, tokens
 from torch import nn
-
-
-class Calls(nn.Module):
-    def __init__(self, function, **children):
-        super().__init__()
-        self.function = function
-        for name, child in children.items():
-            self.add_module(name, child)
-
-    def forward(self, *args, **kwargs):
-        return self.function(self, *args, **kwargs)
 
 
 def recorded(*values, **config):
