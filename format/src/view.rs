@@ -5,7 +5,7 @@ use std::ops::Range;
 use smallvec::SmallVec;
 
 use crate::DType;
-use crate::transpose::{TILE, transpose};
+use crate::transpose::transpose;
 
 pub type Shape = SmallVec<[u64; 4]>;
 pub type Strides = SmallVec<[i64; 4]>;
@@ -13,6 +13,8 @@ pub type Strides = SmallVec<[i64; 4]>;
 /// Broadcasting can describe far more elements than memory holds; reading this many already takes minutes.
 const MAX_ELEMENTS: u64 = 1 << 40;
 const CHUNK_BYTES: usize = 1 << 20;
+/// Each column of a transposed matrix is on another page, so a few cache lines of it are read at a time.
+const BYTES_OF_A_COLUMN: usize = 256;
 const MAX_GATHER_BYTES: usize = 4 << 20;
 
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
@@ -169,7 +171,7 @@ impl<'a> TensorView<'a> {
     /// How much to ask of [`bytes`](Self::bytes) at once, at least: a transposed tensor is slow in few rows.
     pub(crate) fn efficient_read(&self) -> usize {
         match self.axes[..] {
-            [.., Axis { stride: 1, .. }, row] => (2 * TILE * row.length * self.dtype.size()).min(MAX_GATHER_BYTES),
+            [.., Axis { stride: 1, .. }, row] => (BYTES_OF_A_COLUMN * row.length).min(MAX_GATHER_BYTES),
             _ => 0,
         }
     }
@@ -198,20 +200,14 @@ fn gather<const SIZE: usize>(
 ) {
     let (outer, inner) = axes.split_first().expect("a view has an axis");
     if inner.is_empty() {
-        let first = first + start as isize * outer.stride;
-        match outer.stride {
-            1 => out.copy_from_slice(&memory[first as usize..][..out.len()]),
-            0 => out.fill(memory[first as usize]),
-            stride => (0..).zip(out).for_each(|(index, slot)| *slot = memory[(first + index * stride) as usize]),
-        }
-        return;
+        return gather_line(memory, first + start as isize * outer.stride, outer.stride, out);
     }
     let row_length: usize = inner.iter().map(|axis| axis.length).product();
     let (mut row, mut skipped) = (start / row_length, start % row_length);
     while !out.is_empty() {
         let row_first = first + row as isize * outer.stride;
-        let whole_rows = if skipped == 0 { out.len() / row_length } else { 0 };
-        if let ([Axis { stride: stride @ 2.., .. }], 1) = (inner, outer.stride)
+        if let ([Axis { stride: stride @ 2.., .. }], 1, 0) = (inner, outer.stride, skipped)
+            && let whole_rows = out.len() / row_length
             && let from = memory[row_first as usize..].as_flattened()
             && transpose::<SIZE>(from, *stride as usize, row_length, out[..whole_rows * row_length].as_flattened_mut())
         {
@@ -220,8 +216,20 @@ fn gather<const SIZE: usize>(
         } else {
             let done;
             (done, out) = out.split_at_mut(out.len().min(row_length - skipped));
-            gather(memory, row_first, inner, skipped, done);
+            match inner {
+                [line] => gather_line(memory, row_first + skipped as isize * line.stride, line.stride, done),
+                _ => gather(memory, row_first, inner, skipped, done),
+            }
             (row, skipped) = (row + 1, 0);
         }
+    }
+}
+
+#[inline(always)]
+fn gather_line<const SIZE: usize>(memory: &[[u8; SIZE]], first: isize, stride: isize, out: &mut [[u8; SIZE]]) {
+    match stride {
+        1 => out.copy_from_slice(&memory[first as usize..][..out.len()]),
+        0 => out.fill(memory[first as usize]),
+        _ => (0..).zip(out).for_each(|(index, slot)| *slot = memory[(first + index * stride) as usize]),
     }
 }

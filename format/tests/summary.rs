@@ -69,6 +69,25 @@ proptest! {
 }
 
 #[test]
+fn channels_last_is_read_in_order_however_thin() {
+    for dtype in [DType::U8, DType::I16, DType::I32, DType::I64] {
+        for (channels, pixels) in [2, 3, 9, 16, 17].into_iter().flat_map(|a| [2, 9, 15, 16, 33].map(|b| (a, b))) {
+            let (shape, size) = ([2, channels, pixels], dtype.size());
+            let memory: Vec<u8> = (0..2 * channels * pixels * size).map(|at| (at % 251) as u8).collect();
+            let strides = [channels * pixels, 1, channels].map(|stride| stride as i64);
+            let view = TensorView::strided(&memory, dtype, &shape.map(|length| length as u64), &strides).unwrap();
+            let place =
+                |at| at / (channels * pixels) * channels * pixels + at / pixels % channels + at % pixels * channels;
+            let expected: Vec<u8> =
+                (0..memory.len() / size).flat_map(|at| &memory[place(at) * size..][..size]).copied().collect();
+            for range in [0..memory.len(), size..memory.len() - size] {
+                assert_eq!(view.bytes(range.clone(), &mut Vec::new()), &expected[range], "{dtype} {shape:?}");
+            }
+        }
+    }
+}
+
+#[test]
 fn threads_and_a_transposed_layout_give_the_same_bits() {
     let (rows, columns) = (301, 9001);
     let numbers = noise(rows * columns, 2);

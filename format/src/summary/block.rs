@@ -40,7 +40,9 @@ pub fn add<N: Number, S: Simd>(simd: S, totals: &mut Totals, index: usize, bytes
 #[inline(always)]
 fn add_carefully<N: Number, S: Simd>(simd: S, totals: &mut Totals, index: usize, bytes: &[u8]) {
     let (count, width) = (bytes.len() / N::SIZE, Vector::<N, S>::LEN);
-    let mut scratch = [N::Float::from(0.0); BLOCK];
+    // Clearing a whole block would be most of what a tiny tensor costs.
+    let zero = N::Float::from(0.0);
+    let scratch: &mut [_] = if count <= RUN { &mut [zero; RUN] } else { &mut [zero; BLOCK] };
     let mut slots = scratch.chunks_exact_mut(width);
     for_each_pair::<N, S>(
         simd,
