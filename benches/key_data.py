@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import argparse
-import os
-import subprocess
 import sys
-import tempfile
 from pathlib import Path
+
+from measuring import duration, row, run, table
 
 SAVE = """
 import sys, time, torch
@@ -34,25 +32,14 @@ print(time.perf_counter() - began)
 """
 
 
-def _measure(python: str, package: str) -> str:
-    with tempfile.TemporaryDirectory() as scratch:
-
-        def seconds(program: str, *arguments: str) -> float:
-            command = [python, "-c", program.format(package=package), *arguments]
-            return float(subprocess.run(command, cwd=scratch, capture_output=True, check=True).stdout.split()[-1])
-
-        saving = min(seconds(SAVE, "target", "1e-3"), seconds(SAVE, "golden", "0"))
-        return f"{package}: saved in {saving:.2f} s, compared in {seconds(COMPARE):.2f} s"
+def _seconds(program: str, package: str, scratch: Path, *arguments: str) -> float:
+    (folder := scratch / f"of_{package}").mkdir(exist_ok=True)
+    command = [sys.executable, "-c", program.format(package=package), *arguments]
+    return float(run(command, folder, statuses=[0]).stdout.split()[-1])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--peer", type=Path, help="a Python that has msprobe")
-    peer = parser.parse_args().peer
-    print(_measure(sys.executable, "tensortap"))
-    if peer:
-        print(_measure(os.fspath(peer.absolute()), "msprobe"))
-
-
-if __name__ == "__main__":
-    main()
+def measure(scratch: Path) -> None:
+    table("Ten steps of key data, 29 MB each", "Tool", "`SingleSave`", "`SingleComparator`")
+    for package in ("tensortap", "msprobe"):
+        saving = min(_seconds(SAVE, package, scratch, *side) for side in (("target", "1e-3"), ("golden", "0")))
+        row(package, duration(saving), duration(_seconds(COMPARE, package, scratch)))

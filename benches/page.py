@@ -1,24 +1,18 @@
-"""The size of report.html for a comparison of 200,000 rows, and how soon Chromium shows it.
-
-    python benches/page.py
-
-The page counts as usable once its plot and tree are painted. It needs `playwright`, and `chromium` on PATH.
-"""
+"""The size of report.html, and how soon Chromium has painted its plot and tree."""
 
 from __future__ import annotations
 
 import os
 import shutil
 import statistics
-import tempfile
 from pathlib import Path
 
 import tensortap
 import torch
-from compare_scale import drawn, record
+from measuring import duration, row, table
 from playwright.sync_api import sync_playwright
+from scale import drawn, record
 
-OPERATORS = 100_000
 RUNS = 5
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 # Seconds since the browser was asked for the file.
@@ -43,15 +37,13 @@ def seconds_until_usable(path: Path) -> list[float]:
         return times
 
 
-def main() -> None:
-    with tempfile.TemporaryDirectory() as scratch:
-        sides = [record(Path(scratch, str(dtype)), drawn(OPERATORS), dtype) for dtype in (torch.float32, torch.float64)]
-        answer = tensortap.compare(sides[0], sides[1], Path(scratch, "output"))
+def measure(scratch: Path) -> None:
+    table("The page", "Rows", "Size", "Usable after")
+    for operators in (10_000, 100_000):
+        target, golden = (
+            record(scratch / f"{dtype}-{operators}", drawn(operators), dtype) for dtype in (torch.float32, torch.float64)
+        )
+        answer = tensortap.compare(target, golden, scratch / str(operators))
         page = Path(str(answer.page))
-        times = seconds_until_usable(page)
-        print(f"{answer.coverage['paired']} rows, {page.stat().st_size / 1e6:.1f} MB")
-        print(f"usable after {statistics.median(times):.2f} s (median of {RUNS}; the slowest took {max(times):.2f} s)")
-
-
-if __name__ == "__main__":
-    main()
+        usable = statistics.median(seconds_until_usable(page))
+        row(f"{answer.coverage['paired']:,}", f"{page.stat().st_size / 1e6:.1f} MB", duration(usable))
