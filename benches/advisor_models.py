@@ -13,6 +13,7 @@ import json
 import multiprocessing
 import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -119,7 +120,7 @@ def mark(name: str, folder: Path, options: argparse.Namespace) -> bool:
             process.join()
         healthy.mkdir()
         for step in range(options.steps):
-            (healthy / f"step{step}").symlink_to(folder / "dump" / f"step{step}")
+            shutil.copytree(folder / "dump" / f"step{step}", healthy / f"step{step}", copy_function=os.link)
     quiet, faulty = advise(healthy), advise(folder / "dump")
     said = [(one["rank"], one["step"], one["module"]) for one in faulty["findings"][:1]]
     is_placed = said == [(options.ranks - 1, options.steps, run.faulty_module)]

@@ -3,6 +3,7 @@
 import ast
 import csv
 import math
+import shutil
 import zlib
 from pathlib import Path
 
@@ -191,7 +192,7 @@ def test_flags_of_msprobe_that_are_refused_by_name(cli, flags):
 
 def test_compare_distributed_writes_a_workbook_for_each_rank(faulty, capsys):
     for side in ("target", "golden"):
-        Path(side, "step0/rank1").symlink_to(Path("golden/step0/rank0").resolve())
+        shutil.copytree("golden/step0/rank0", f"{side}/step0/rank1")
     answer = compare_distributed("target/step0", "golden/step0", "result", fuzzy_match=True)
     assert (answer.culprit.module, answer.culprit.rank) == ("1", 0)
     assert "diverged" in capsys.readouterr().err

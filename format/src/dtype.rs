@@ -100,6 +100,29 @@ impl DType {
             Self::Complex128 => "complex128",
         }
     }
+
+    /// The name that safetensors gives it, if it has the type. It has every real one.
+    pub fn safetensors_name(self) -> Option<&'static str> {
+        Some(match self {
+            Self::Bool => "BOOL",
+            Self::U8 => "U8",
+            Self::I8 => "I8",
+            Self::U16 => "U16",
+            Self::I16 => "I16",
+            Self::U32 => "U32",
+            Self::I32 => "I32",
+            Self::U64 => "U64",
+            Self::I64 => "I64",
+            Self::F8E4M3 => "F8_E4M3",
+            Self::F8E5M2 => "F8_E5M2",
+            Self::F16 => "F16",
+            Self::BF16 => "BF16",
+            Self::F32 => "F32",
+            Self::F64 => "F64",
+            Self::Complex64 => "C64",
+            Self::Complex32 | Self::Complex128 => return None,
+        })
+    }
 }
 
 impl fmt::Display for DType {

@@ -7,8 +7,10 @@ use crate::entry::Entry;
 const MAGIC: [u8; 8] = *b"TENSRTAP";
 pub const VERSION: u32 = 1;
 const FRAME_HEAD: usize = 8;
-/// Far above any real entry. It keeps a damaged length from sizing an allocation.
-pub const MAX_ENTRY_BYTES: usize = 64 << 20;
+/// Far above any real entry.
+const MAX_ENTRY_BYTES: usize = 64 << 20;
+/// The buffer grows only as bytes arrive, so that a damaged length sizes no allocation.
+const GROWTH_BYTES: usize = 64 << 10;
 
 #[derive(Debug, thiserror::Error)]
 pub enum LogError {
@@ -53,6 +55,7 @@ impl<R: Read> LogReader<R> {
         }
         match reader.take_u32()? {
             VERSION => Ok(reader),
+            0 => Err(LogError::Cut(MAGIC.len() as u64)),
             version => Err(LogError::Version(version)),
         }
     }
@@ -66,7 +69,10 @@ impl<R: Read> LogReader<R> {
             return Err(LogError::Cut(offset));
         }
         if length > MAX_ENTRY_BYTES {
-            return Err(corrupt(format!("an entry claims {length} bytes")));
+            return Err(corrupt(format!(
+                "an entry claims {length} bytes, and the limit is {} MiB",
+                MAX_ENTRY_BYTES >> 20
+            )));
         }
         let body = self.take(length)?;
         if crc32fast::hash(body) != checksum {
@@ -85,11 +91,15 @@ impl<R: Read> LogReader<R> {
     }
 
     fn take(&mut self, length: usize) -> Result<&[u8], LogError> {
-        self.buffer.resize(length, 0);
-        self.source.read_exact(&mut self.buffer).map_err(|error| match error.kind() {
-            io::ErrorKind::UnexpectedEof => LogError::Cut(self.offset),
-            _ => LogError::Corrupt { offset: self.offset, cause: error.to_string() },
-        })?;
+        self.buffer.clear();
+        while self.buffer.len() < length {
+            let filled = self.buffer.len();
+            self.buffer.resize(length.min(filled + GROWTH_BYTES), 0);
+            self.source.read_exact(&mut self.buffer[filled..]).map_err(|error| match error.kind() {
+                io::ErrorKind::UnexpectedEof => LogError::Cut(self.offset),
+                _ => LogError::Corrupt { offset: self.offset, cause: error.to_string() },
+            })?;
+        }
         self.offset += length as u64;
         Ok(&self.buffer)
     }

@@ -1,20 +1,23 @@
 //! msprobe's `config.json`, with a few keys of our own.
 
+mod choices;
 mod numbers;
 mod table;
+pub mod typed;
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Map, Value as Json};
 
+use choices::Precision;
+pub use choices::{CannRoute, DataMode, DeviceRoute, Level, RiskLevel, SummaryMode, Task, spelling};
 pub use numbers::NumberSet;
 use table::Table;
 
 const MIB: f64 = (1 << 20) as f64;
 const MAX_PINNED_BYTES: u64 = 1 << 40;
-const MAX_FILE_BYTES: u64 = 16 << 20;
 /// msprobe's other tasks. Their sections may stay in a file, but they cannot be chosen.
 const OTHER_TASKS: [&str; 7] =
     ["acc_check", "diff_check", "nan_check", "overflow_check", "run_ut", "grad_probe", "free_benchmark"];
@@ -25,85 +28,6 @@ pub enum ConfigError {
     Unreadable { path: PathBuf, cause: String },
     #[error("config key \"{key}\": {problem}")]
     Key { key: String, problem: String },
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Task {
-    #[default]
-    Statistics,
-    Tensor,
-    Structure,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Level {
-    L0,
-    #[default]
-    L1,
-    /// CANN's operators.
-    L2,
-    #[serde(rename = "mix")]
-    Mix,
-    #[serde(rename = "debug")]
-    Debug,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "UPPERCASE")]
-pub enum RiskLevel {
-    #[default]
-    All,
-    Focus,
-    Core,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum SummaryMode {
-    #[default]
-    Statistics,
-    /// Also where a device would leave the hash out.
-    Hash,
-    Md5,
-    Xor,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum DataMode {
-    All,
-    Forward,
-    Backward,
-    Input,
-    Output,
-}
-
-/// How CANN's operators are reached.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum CannRoute {
-    #[default]
-    Auto,
-    Preload,
-    Callback,
-}
-
-/// How PyTorch's tensors are read. Any but `Auto` treats the CPU as a device too.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum DeviceRoute {
-    #[default]
-    Auto,
-    Copy,
-    Reduce,
-}
-
-#[derive(Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum Precision {
-    Low,
-    High,
 }
 
 /// Cuts one axis of each tensor before it is summarised.
@@ -175,13 +99,7 @@ impl ConfigSource {
 }
 
 pub fn read_object(path: &Path) -> Result<Map<String, Json>, ConfigError> {
-    let unreadable = |cause: String| ConfigError::Unreadable { path: path.into(), cause };
-    if path.metadata().is_ok_and(|metadata| metadata.len() > MAX_FILE_BYTES) {
-        return Err(unreadable("it is larger than 16 MiB".into()));
-    }
-    let text = std::fs::read_to_string(path).map_err(|error| unreadable(error.to_string()))?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| unreadable(format!("it is not one JSON object: {error}")))
+    typed::read_json(path).map_err(|cause| ConfigError::Unreadable { path: path.into(), cause })
 }
 
 impl Config {
@@ -247,11 +165,6 @@ impl Config {
     pub fn is_filtered(&self) -> bool {
         self.scope.is_some() || !self.list.is_empty()
     }
-}
-
-/// How a choice is written in the file.
-pub fn spelling(choice: impl Serialize) -> String {
-    serde_json::json!(choice).as_str().unwrap_or_default().into()
 }
 
 fn names(section: &mut Table, key: &'static str) -> Result<Vec<String>, ConfigError> {

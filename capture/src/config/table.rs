@@ -7,6 +7,9 @@ use serde_json::{Map, Value as Json};
 
 use super::ConfigError;
 
+/// Several times the longest known key. Measuring the likeness of more would only cost the host memory.
+const COMPARED_CHARACTERS: usize = 64;
+
 pub struct Table {
     /// Empty at the top level.
     name: String,
@@ -62,8 +65,9 @@ impl Table {
     /// A key that is known in `other` was probably put at the wrong depth.
     pub fn warn_of_unknown_keys(&self, other: &Self) {
         for key in self.remaining.keys() {
+            let start = key.chars().take(COMPARED_CHARACTERS).collect::<String>().to_lowercase();
             let candidates = [self, other].into_iter().flat_map(|table| table.known.iter().map(move |k| (table, *k)));
-            let nearest = candidates.min_by_key(|(_, known)| strsim::damerau_levenshtein(&key.to_lowercase(), known));
+            let nearest = candidates.min_by_key(|(_, known)| strsim::damerau_levenshtein(&start, known));
             let nearest = nearest.map(|(table, known)| table.path_of(known)).unwrap_or_default();
             tracing::warn!(
                 "unknown config key \"{}\" is ignored; the nearest known key is \"{nearest}\"",

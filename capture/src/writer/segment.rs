@@ -7,9 +7,6 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use safetensors::Dtype;
-use safetensors::tensor::TensorInfo;
-use tensortap_format::DType;
 use tensortap_format::entry::Location;
 use tensortap_format::layout::SegmentId;
 
@@ -61,10 +58,10 @@ impl Segment {
         let start = offset as usize - size_of::<u64>() - self.header_room;
         let mut shape: Vec<usize> = head.shape.iter().map(|&length| length as usize).collect();
         shape.extend(head.dtype.is_complex().then_some(2));
-        let info =
-            TensorInfo { dtype: safetensors_dtype(head.dtype), shape, data_offsets: (start, start + head.length) };
+        let (dtype, offsets) = (head.dtype.component().safetensors_name(), [start, start + head.length]);
+        let info = serde_json::json!({ "dtype": dtype, "shape": shape, "data_offsets": offsets });
         let separator = if self.header.is_empty() { "" } else { "," };
-        _ = write!(self.header, "{separator}\"{}\":{}", head.digest, serde_json::json!(info));
+        _ = write!(self.header, "{separator}\"{}\":{info}", head.digest);
         Location { segment: self.id, offset, length: head.length as u64 }
     }
 
@@ -77,24 +74,4 @@ impl Segment {
 
 pub fn line_bytes_at_most(head: &PayloadHead) -> usize {
     MAX_LINE_BYTES * (1 + head.shape.len() / 12)
-}
-
-fn safetensors_dtype(dtype: DType) -> Dtype {
-    match dtype {
-        DType::Bool => Dtype::BOOL,
-        DType::U8 => Dtype::U8,
-        DType::I8 => Dtype::I8,
-        DType::U16 => Dtype::U16,
-        DType::I16 => Dtype::I16,
-        DType::U32 => Dtype::U32,
-        DType::I32 => Dtype::I32,
-        DType::U64 => Dtype::U64,
-        DType::I64 => Dtype::I64,
-        DType::F8E4M3 => Dtype::F8_E4M3,
-        DType::F8E5M2 => Dtype::F8_E5M2,
-        DType::F16 | DType::Complex32 => Dtype::F16,
-        DType::BF16 => Dtype::BF16,
-        DType::F32 | DType::Complex64 => Dtype::F32,
-        DType::F64 | DType::Complex128 => Dtype::F64,
-    }
 }

@@ -1,6 +1,5 @@
 //! msprobe's three mapping files. In each, the target's name is on the left and the golden run's on the right.
 
-use std::fs;
 use std::path::Path;
 
 use foldhash::HashMap;
@@ -9,6 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::atb::TypeMapping;
 use super::layout::Overrides;
+use crate::read::text;
 use crate::{Error, Result};
 
 type Names = IndexMap<String, String>;
@@ -72,9 +72,5 @@ fn read<T: DeserializeOwned>(path: Option<&Path>, form: &str) -> Result<IndexMap
 }
 
 fn parse<T: DeserializeOwned>(path: &Path, form: &str) -> Result<Option<T>> {
-    let bytes = fs::read(path).map_err(Error::at(path))?;
-    let options = serde_saphyr::options! { with_snippet: false };
-    serde_saphyr::from_reader_with_options(&bytes[..], options)
-        .map_err(|error| error.render_with_formatter(&serde_saphyr::UserMessageFormatter))
-        .map_err(|error| Error::malformed(path, format!("{error}; expected UTF-8 YAML with lines of {form}")))
+    text::yaml(path, &format!("expected YAML with lines of {form}"))
 }

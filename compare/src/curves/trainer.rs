@@ -1,6 +1,8 @@
 //! What Hugging Face's Trainer prints. Its dicts name no step, so that comes from the progress bar around them, or
 //! else from the other log, by way of the epoch.
 
+use indexmap::IndexMap;
+
 use super::lines::leading_number;
 use super::series::{Curves, Format, Point, interval};
 use crate::logs::{Dict, Literal};
@@ -16,22 +18,18 @@ pub struct Bar {
 
 struct Entry {
     step: Option<u64>,
-    values: Vec<(String, Point)>,
+    values: IndexMap<String, Point, foldhash::fast::RandomState>,
     bar_before: Option<Bar>,
     bar_after: Option<Bar>,
 }
 
 impl Entry {
-    fn get(&self, wanted: &str) -> Option<&Point> {
-        self.values.iter().find(|(name, _)| name == wanted).map(|(_, point)| point)
-    }
-
     fn epoch(&self) -> f64 {
-        self.get("epoch").map_or(0.0, |epoch| epoch.value)
+        self.values.get("epoch").map_or(0.0, |epoch| epoch.value)
     }
 
     fn has_epoch_of(&self, other: &Self) -> bool {
-        let rounding = |entry: &Self| entry.get("epoch").map_or(0.0, |epoch| epoch.rounding);
+        let rounding = |entry: &Self| entry.values.get("epoch").map_or(0.0, |epoch| epoch.rounding);
         (self.epoch() - other.epoch()).abs() <= rounding(self).max(rounding(other)) + 1e-9
     }
 }
@@ -69,12 +67,13 @@ impl Trainer {
         let values = metrics.filter_map(|(name, value)| Some((name.clone(), reading(name, value)?))).collect();
         let entry = Entry { step, values, bar_before: self.last_bar, bar_after: None };
         if let Some(last) = self.entries.last_mut().filter(|last| last.step == step && last.has_epoch_of(&entry)) {
-            let is_copy = |(name, point): &(String, Point)| last.get(name).is_some_and(|old| old.has_value_of(point));
-            let is_new = |(name, _): &(String, Point)| name == "epoch" || last.get(name).is_none();
+            let is_copy =
+                |(name, point): (&String, &Point)| last.values.get(name).is_some_and(|old| old.has_value_of(point));
+            let is_new = |name: &String| name == "epoch" || !last.values.contains_key(name);
             // Another node printed the same, or an evaluation followed the step.
             if entry.values.iter().all(is_copy) && entry.values.len() > 2 {
                 return;
-            } else if entry.values.iter().all(is_new) {
+            } else if entry.values.keys().all(is_new) {
                 return last.values.extend(entry.values);
             }
         }
@@ -93,7 +92,7 @@ impl Trainer {
             let Some(total) = self.entries.first().and_then(side).map(|bar| bar.total) else { continue };
             let step = |entry: &Entry| side(entry).filter(|bar| bar.total == total).map(|bar| bar.step);
             let Some(steps) = self.entries.iter().map(step).collect::<Option<Vec<_>>>() else { continue };
-            let of_training = self.entries.iter().zip(&steps).filter(|(entry, _)| entry.get("loss").is_some());
+            let of_training = self.entries.iter().zip(&steps).filter(|(entry, _)| entry.values.contains_key("loss"));
             let of_training: Vec<_> = of_training.map(|(_, step)| *step).collect();
             let Some(every) = interval(of_training.iter().copied()) else { continue };
             let is_regular = of_training.iter().all(|&step| step % every == 0 || step == 1 || step == total);

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 
+use indexmap::IndexMap;
 use tensortap_format::entry::{Kind, Phase, Role};
 use tensortap_format::{DType, Section};
 
@@ -100,11 +101,11 @@ impl Writer<'_> {
     fn entry(&mut self, name: &str, record: &Record) -> Result<Tree> {
         let trace = self.trace;
         let is_backward = name.ends_with(".backward") || record.section == Section::Backward;
-        let mut entry = Tree::Object(Vec::new());
+        let mut entry = Tree::Object(IndexMap::new());
         if record.section != Section::ParameterGrads {
             entry.child(if is_backward { "input" } else { "input_args" });
             if !is_backward {
-                *entry.child("input_kwargs") = Tree::Object(Vec::new());
+                *entry.child("input_kwargs") = Tree::Object(IndexMap::new());
             }
             entry.child("output");
         }
@@ -132,7 +133,7 @@ impl Writer<'_> {
                 }
                 "parameters" => {
                     if let Tree::Nested(_) = values {
-                        *values = Tree::Object(Vec::new());
+                        *values = Tree::Object(IndexMap::new());
                     }
                     *values.child(slot) = self.leaf(index, &format!("{name}.{part}.{slot}"))?;
                 }
@@ -143,13 +144,13 @@ impl Writer<'_> {
     }
 
     fn saved(&mut self, name: &str, record: &Record) -> Result<Tree> {
-        let mut values = Tree::Object(Vec::new());
+        let mut values = Tree::Object(IndexMap::new());
         for &index in &record.values {
             let slot = &self.trace[index].slot;
             let nesting = slot.find('.').map_or("", |dot| &slot[dot..]);
             values.put(&format!("0{nesting}"), self.leaf(index, &format!("{name}{nesting}"))?);
         }
-        Ok(std::mem::replace(values.child("0"), Tree::Object(Vec::new())))
+        Ok(std::mem::replace(values.child("0"), Tree::Object(IndexMap::new())))
     }
 
     fn leaf(&mut self, value: ValueIx, file_stem: &str) -> Result<Tree> {

@@ -3,17 +3,27 @@
 use std::cmp::Reverse;
 use std::io::{self, Write};
 
-use safetensors::tensor::{Metadata, TensorInfo};
+use indexmap::IndexMap;
+use serde::Serialize;
+use tensortap_format::Shape;
 use tensortap_format::entry::Content;
 
 use super::folder::UniqueNames;
 use super::{Folder, stored_values, write_bytes};
-use crate::Result;
 use crate::model::Trace;
-use crate::read::files::safetensors::DTYPES;
+use crate::{Error, Result};
 
 /// The one name that the format keeps for itself.
 const RESERVED: &str = "__metadata__";
+/// safetensors refuses to load a file with a longer one.
+const MAX_HEADER_BYTES: usize = 100_000_000;
+
+#[derive(Serialize)]
+struct TensorInfo {
+    dtype: &'static str,
+    shape: Shape,
+    data_offsets: (u64, u64),
+}
 
 pub fn write(trace: &Trace, folder: &mut Folder) -> Result<usize> {
     let mut tensors: Vec<_> = stored_values(trace).collect();
@@ -29,9 +39,14 @@ pub fn write(trace: &Trace, folder: &mut Folder) -> Result<usize> {
         end = info.data_offsets.1;
         (names.claim(trace.value_name(value)), info)
     });
-    let metadata = Metadata::new(None, infos.collect()).map_err(io::Error::other)?;
-    let mut header = serde_json::to_vec(&metadata).map_err(io::Error::from)?;
+    let mut header = serde_json::to_vec(&infos.collect::<IndexMap<_, _>>()).map_err(io::Error::from)?;
     header.resize(header.len().next_multiple_of(size_of::<u64>()), b' ');
+    if header.len() > MAX_HEADER_BYTES {
+        return Err(Error::Usage(format!(
+            "{} tensors are too many for one safetensors file. Use --format npy",
+            tensors.len()
+        )));
+    }
     folder.add("tensors", "safetensors", |out| {
         out.write_all(&(header.len() as u64).to_le_bytes())?;
         out.write_all(&header)?;
@@ -41,13 +56,12 @@ pub fn write(trace: &Trace, folder: &mut Folder) -> Result<usize> {
 }
 
 /// A complex type that the format lacks becomes a last axis of two real numbers.
-fn info(content: &Content, start: usize) -> TensorInfo {
-    let theirs = |dtype| DTYPES.iter().find(|(ours, _)| *ours == dtype).map(|&(_, theirs)| theirs);
-    let mut shape: Vec<_> = content.shape.iter().map(|&length| length as usize).collect();
-    let dtype = theirs(content.dtype).unwrap_or_else(|| {
+fn info(content: &Content, start: u64) -> TensorInfo {
+    let mut shape = content.shape.clone();
+    let dtype = content.dtype.safetensors_name().unwrap_or_else(|| {
         shape.push(2);
-        theirs(content.dtype.component()).expect("the format has every real type")
+        content.dtype.component().safetensors_name().expect("the format has every real type")
     });
-    let length = (content.elements() as usize).saturating_mul(content.dtype.size());
+    let length = content.elements() * content.dtype.size() as u64;
     TensorInfo { dtype, shape, data_offsets: (start, start.saturating_add(length)) }
 }

@@ -2,8 +2,10 @@
 
 use std::fmt::{self, Display};
 
-/// A list has `null` where nothing was recorded. A number beyond this is a key, and no position.
-const MAX_POSITION: usize = 1 << 16;
+use indexmap::IndexMap;
+
+/// A list has `null` where nothing was recorded. With more of those, its numbers are keys, and no positions.
+const MAX_NULLS: usize = 256;
 /// Deeper levels of a slot stay one key.
 const MAX_NESTING: usize = 32;
 
@@ -11,8 +13,8 @@ pub enum Tree {
     /// JSON text.
     Leaf(String),
     /// A list if all its keys are positions.
-    Nested(Vec<(String, Tree)>),
-    Object(Vec<(String, Tree)>),
+    Nested(IndexMap<String, Tree>),
+    Object(IndexMap<String, Tree>),
 }
 
 impl Tree {
@@ -23,19 +25,15 @@ impl Tree {
 
     pub fn child(&mut self, key: &str) -> &mut Tree {
         if let Self::Leaf(_) = self {
-            *self = Self::Nested(Vec::new());
+            *self = Self::Nested(IndexMap::new());
         }
         let (Self::Nested(members) | Self::Object(members)) = self else { unreachable!("it was just replaced") };
-        let position = members.iter().rposition(|(known, _)| known == key).unwrap_or_else(|| {
-            members.push((key.into(), Self::Nested(Vec::new())));
-            members.len() - 1
-        });
-        &mut members[position].1
+        members.entry(key.into()).or_insert_with(|| Self::Nested(IndexMap::new()))
     }
 }
 
 pub fn position(key: &str) -> Option<usize> {
-    key.parse().ok().filter(|&position: &usize| position < MAX_POSITION && position.to_string() == key)
+    key.parse().ok().filter(|&position: &usize| position.to_string() == key)
 }
 
 pub fn quoted(text: &str) -> String {
@@ -56,7 +54,8 @@ impl Display for Tree {
             Self::Leaf(text) => return f.write_str(text),
             Self::Nested(members) | Self::Object(members) => members,
         };
-        let positions: Option<Vec<_>> = members.iter().map(|(key, _)| position(key)).collect();
+        let positions: Option<Vec<_>> =
+            members.keys().map(|key| position(key).filter(|&at| at < members.len() + MAX_NULLS)).collect();
         let Some(positions) = positions.filter(|_| matches!(self, Self::Nested(_))) else {
             let members: Vec<_> = members.iter().map(|(key, tree)| format!("{}: {tree}", quoted(key))).collect();
             return write!(f, "{{{}}}", members.join(", "));
@@ -73,7 +72,7 @@ mod tests {
 
     #[test]
     fn positions_make_lists_and_other_keys_make_objects() {
-        let mut tree = Tree::Nested(Vec::new());
+        let mut tree = Tree::Nested(IndexMap::new());
         for (slot, number) in [("2.loss", f64::NAN), ("0.1", f64::NEG_INFINITY), ("1.4000000000", 1.0)] {
             tree.put(slot, Tree::Leaf(float(number)));
         }

@@ -1,10 +1,10 @@
 //! The config of a log, or the reason why there is none.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::Serialize;
 
+use super::leaves::check_paths;
 use super::locate::{Excerpt, FIRST_KEY, Found, MAX_MEGABYTES, locate};
 use super::reassemble::{Refusal, reassemble};
 use super::start::fragments;
@@ -24,9 +24,6 @@ pub struct Config {
     pub notes: Vec<String>,
 }
 
-/// By path, joined with `/`. Lists and empty dicts are leaves.
-pub type Leaves<'a> = BTreeMap<String, &'a Literal>;
-
 impl Config {
     pub fn read(log: &Path) -> Result<Self> {
         let Found { printed, one_line } = locate(log)?;
@@ -44,6 +41,8 @@ impl Config {
         let whole = reassemble(fragments).map_err(|refusal| incomplete(&explain(refusal, excerpt)))?;
         let mut tree = holder_of_first_key(whole.value).ok_or_else(|| incomplete("its opening brace is missing"))?;
         tree.shift_remove("_wandb");
+        check_paths(&tree)
+            .map_err(|problem| Error::malformed(log, format!("in the config at line {line}, {problem}")))?;
 
         let mut notes = Vec::new();
         if excerpt.count > 1 {
@@ -81,17 +80,4 @@ fn holder_of_first_key(value: Literal) -> Option<Dict> {
         Literal::Dict(dict) => dict.into_values().find_map(holder_of_first_key),
         _ => None,
     }
-}
-
-pub fn leaves(tree: &Dict) -> Leaves<'_> {
-    let mut all = Leaves::new();
-    for (key, value) in tree {
-        match value {
-            Literal::Dict(inner) if !inner.is_empty() => {
-                all.extend(leaves(inner).into_iter().map(|(path, leaf)| (format!("{key}/{path}"), leaf)));
-            }
-            leaf => _ = all.insert(key.clone(), leaf),
-        }
-    }
-    all
 }

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::config::{Config, leaves};
+use super::config::Config;
+use super::leaves::leaves;
 use crate::logs::Literal;
 
 /// As in msprobe, a path that holds one of these anywhere.

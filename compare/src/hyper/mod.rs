@@ -3,6 +3,7 @@
 
 mod config;
 mod differences;
+mod leaves;
 mod locate;
 mod reassemble;
 pub mod report;

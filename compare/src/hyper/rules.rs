@@ -1,16 +1,16 @@
 //! What a config must say for two runs to be comparable: the built-in table, or a user's file.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use serde_json::Value;
 
-use super::config::leaves;
+use super::leaves::{check_paths, flatten};
 use crate::logs::Literal;
+use crate::read::text;
 use crate::{Error, Result};
 
-const MAX_FILE_BYTES: u64 = 1 << 20;
+/// Many times the keys of verl's config. A rule's key may have to be measured against each of those.
+const MAX_RULES: usize = 10_000;
 
 const MINI_BATCH_ORDER: &str = "shuffled mini-batches give each update other samples on the two machines";
 const DYNAMIC_BATCHES: &str = "batching by token count changes the shapes of tensors and the order of sums";
@@ -75,26 +75,18 @@ impl Rule {
     }
 
     pub fn read(path: &Path) -> Result<Vec<Self>> {
-        let refuse = |problem: &str| {
-            let form = "rules are UTF-8 YAML, nested like the config or with lines such as `data/shuffle: false`";
-            Error::malformed(path, format!("{problem}; {form}, and come before the log"))
+        let form = "rules are YAML, nested like the config or with lines such as `data/shuffle: false`, and come \
+                    before the log";
+        let tree = match text::yaml(path, form)?.map(literal) {
+            Some(Literal::Dict(tree)) if !tree.is_empty() => tree,
+            _ => return Err(Error::malformed(path, format!("holds no rules; {form}"))),
         };
-        let mut bytes = Vec::new();
-        File::open(path)
-            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes))
-            .map_err(Error::at(path))?;
-        if bytes.len() as u64 > MAX_FILE_BYTES {
-            return Err(refuse("is larger than 1 MB"));
-        }
-        // YAML's wider booleans would turn the key `n` and the value `off` into False.
-        let options = serde_saphyr::options! { with_snippet: false, strict_booleans: true };
-        let value = serde_saphyr::from_reader_with_options(&bytes[..], options)
-            .map_err(|error| refuse(&error.render_with_formatter(&serde_saphyr::UserMessageFormatter)))?;
-        match literal(value) {
-            Literal::Dict(tree) if !tree.is_empty() => {
-                Ok(leaves(&tree).into_iter().map(|(key, required)| Self::new(key, required.clone())).collect())
+        check_paths(&tree).map_err(|problem| Error::malformed(path, problem))?;
+        match flatten(&tree) {
+            rules if rules.len() > MAX_RULES => {
+                Err(Error::malformed(path, format!("holds {} rules, and the limit is {MAX_RULES}", rules.len())))
             }
-            _ => Err(refuse("holds no rules")),
+            rules => Ok(rules.into_iter().map(|(key, required)| Self::new(key, required.clone())).collect()),
         }
     }
 

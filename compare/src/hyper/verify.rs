@@ -2,11 +2,14 @@
 
 use serde::Serialize;
 
-use super::config::{Config, Leaves, leaves};
+use super::config::Config;
+use super::leaves::{Leaves, leaves};
 use super::rules::Rule;
 use crate::logs::Literal;
 
 const SIMILAR_KEY: f64 = 0.8;
+/// Each hint measures a key against all of the config's.
+const MAX_HINTS: usize = 20;
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -29,7 +32,7 @@ pub struct Check<'a> {
 
 /// By key.
 pub fn verify<'a>(config: &'a Config, rules: &'a [Rule]) -> Vec<Check<'a>> {
-    let leaves = leaves(&config.tree);
+    let (leaves, mut hints_left) = (leaves(&config.tree), MAX_HINTS);
     let check = |rule: &'a Rule| {
         let actual = find(&leaves, &rule.key);
         let (outcome, reason) = match actual {
@@ -38,7 +41,7 @@ pub fn verify<'a>(config: &'a Config, rules: &'a [Rule]) -> Vec<Check<'a>> {
                 (Outcome::Failed, format!("{} (though this run trains no critic)", rule.why))
             }
             Some(_) => (Outcome::Failed, rule.why.into()),
-            None => absence(&leaves, rule),
+            None => absence(&leaves, rule, &mut hints_left),
         };
         Check { key: &rule.key, required: &rule.required, actual, outcome, reason }
     };
@@ -84,8 +87,13 @@ fn has_critic(leaves: &Leaves) -> bool {
     }
 }
 
+fn nearest_key<'a>(leaves: &'a Leaves, wanted: &str) -> Option<&'a String> {
+    let measured = leaves.keys().map(|key| (strsim::normalized_levenshtein(key, wanted), key));
+    measured.filter(|(likeness, _)| *likeness > SIMILAR_KEY).max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, key)| key)
+}
+
 /// An unknown key that the config lacks fails, or a misspelt rule would pass for ever.
-fn absence(leaves: &Leaves, rule: &Rule) -> (Outcome, String) {
+fn absence(leaves: &Leaves, rule: &Rule, hints_left: &mut usize) -> (Outcome, String) {
     let backend = leaves.get("actor_rollout_ref/actor/strategy").and_then(|strategy| strategy.text());
     let needed = rule.key.split(['/', '.']).find_map(|part| match part {
         "megatron" | "override_transformer_config" | "load_weight" => Some("megatron"),
@@ -101,10 +109,9 @@ fn absence(leaves: &Leaves, rule: &Rule) -> (Outcome, String) {
         }
         _ if rule.is_known => "this verl version or recipe does not set it".into(),
         _ => {
-            let likeness = |key: &String| strsim::normalized_levenshtein(key, &rule.key.replace('.', "/"));
-            let nearest = leaves.keys().map(|key| (likeness(key), key)).max_by(|a, b| a.0.total_cmp(&b.0));
-            let hint =
-                nearest.filter(|(likeness, _)| *likeness > SIMILAR_KEY).map(|(_, key)| format!("; is it {key}?"));
+            let nearest = (*hints_left > 0).then(|| nearest_key(leaves, &rule.key.replace('.', "/"))).flatten();
+            *hints_left = hints_left.saturating_sub(1);
+            let hint = nearest.map(|key| format!("; is it {key}?"));
             return (Outcome::Failed, format!("the config has no such key{}", hint.unwrap_or_default()));
         }
     };

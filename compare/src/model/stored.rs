@@ -62,7 +62,7 @@ impl StoredFile {
             let mut file = File::open(&self.path)?;
             if self.is_packed {
                 let mut unpacked = tempfile::tempfile()?;
-                zstd::stream::copy_decode(file, &mut unpacked)?;
+                crate::read::packed::unpack_segment(file, &mut unpacked)?;
                 file = unpacked;
             }
             // SAFETY: a dump's bytes do not change once written. If someone else changes them anyway,

@@ -1,18 +1,17 @@
 //! A file of tensors, a sharded checkpoint or a folder of such files, as a trace of values saved by name.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use foldhash::HashSet;
 use rayon::prelude::*;
 use tensortap_format::Section;
 use tensortap_format::entry::{Kind, Outcome, Role};
 
-use super::files::{self, Item, TensorFile};
-use super::native;
-use crate::model::{Call, Datum, Tensor, Text, Trace, Value};
+use super::failures::Failures;
+use super::files::{self, TensorFile};
+use super::{folders, native, text};
+use crate::model::{Call, Datum, Text, Trace, Value};
 use crate::{Error, Result};
 
 /// A model's folder may hold its weights in several forms. Only the first of these that it has is read.
@@ -40,10 +39,16 @@ pub fn read(path: &Path) -> Result<Trace> {
     let mut trace = Trace::default();
     (trace.header.level, trace.header.task) = ("debug".into(), "tensor".into());
     let mut values = Vec::new();
-    let paths = if path.is_file() { vec![path.into()] } else { files_in(path)? };
+    let (paths, within) = if path.is_file() {
+        (vec![path.into()], bounds(folders::parent(path)))
+    } else {
+        let (paths, within) = (files_in(path)?, bounds(path));
+        paths.iter().try_for_each(|file| folders::keep_within(&within, file))?;
+        (paths, within)
+    };
     for file in &paths {
         if is_index(file) {
-            values.extend(read_shards(file, &mut trace)?);
+            values.extend(read_shards(file, &within, &mut trace)?);
             continue;
         }
         // Shards have their tensors' full names. Other files may each use the same ones.
@@ -71,13 +76,22 @@ pub fn read(path: &Path) -> Result<Trace> {
     Ok(trace)
 }
 
+/// Where links may lead. In Hugging Face's cache, each file of `models--<name>/snapshots/<commit>` is one.
+fn bounds(folder: &Path) -> PathBuf {
+    let folder = folder.canonicalize().unwrap_or_else(|_| folder.into());
+    let is_cached = |model: &&Path| {
+        model.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"models--"))
+            && folder.starts_with(model.join("snapshots"))
+    };
+    folder.ancestors().find(is_cached).and_then(Path::parent).unwrap_or(&folder).into()
+}
+
 fn has_ending(path: &Path, endings: &[&str]) -> bool {
     endings.iter().any(|ending| path.as_os_str().as_encoded_bytes().ends_with(ending.as_bytes()))
 }
 
 fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
-    let entries = fs::read_dir(folder).and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
-    let entries = entries.map_err(Error::at(folder))?.into_iter();
+    let entries = folders::entries(folder)?.into_iter();
     let entries = entries.filter(|entry| !native::is_segment(&entry.file_name().to_string_lossy()));
     let all: BTreeSet<_> = entries.map(|entry| entry.path()).filter(|path| path.is_file()).collect();
     let in_form = |form| all.iter().filter(|path| has_ending(path, form)).cloned().collect::<Vec<_>>();
@@ -85,16 +99,17 @@ fn files_in(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// A shard that cannot be read costs only its own tensors.
-fn read_shards(index: &Path, trace: &mut Trace) -> Result<Vec<(String, Datum)>> {
-    let Index { weight_map } = serde_json::from_slice(&fs::read(index).map_err(Error::at(index))?)
-        .map_err(|error| Error::malformed(index, format!("it is not an index of shards: {error}")))?;
-    let mut values = Vec::new();
+fn read_shards(index: &Path, within: &Path, trace: &mut Trace) -> Result<Vec<(String, Datum)>> {
+    let Index { weight_map } = text::json(index, index, "an index of shards")?;
+    let (mut values, mut failures) = (Vec::new(), Failures::default());
     for shard in weight_map.values().collect::<BTreeSet<_>>() {
-        match files::named_in(index.parent().unwrap_or(index), shard).and_then(|path| read_file(&path, trace)) {
+        let path = files::named_in(folders::parent(index), shard);
+        match path.and_then(|path| folders::plain_file(within, &path).and_then(|()| read_file(&path, trace))) {
             Ok(more) => values.extend(more),
-            Err(error) => trace.add_damage(error),
+            Err(error) => failures.add(error),
         }
     }
+    failures.report(trace);
     let found: HashSet<_> = values.iter().map(|(name, _)| name).collect();
     if let Some((name, shard)) = weight_map.iter().find(|(name, _)| !trace.damaged && !found.contains(name)) {
         trace.add_damage(Error::malformed(index, format!("it lists {name}, which {shard} does not hold")));
@@ -105,15 +120,5 @@ fn read_shards(index: &Path, trace: &mut Trace) -> Result<Vec<(String, Datum)>> 
 fn read_file(path: &Path, trace: &mut Trace) -> Result<Vec<(String, Datum)>> {
     let file = TensorFile::open(path)?;
     trace.unseen.extend(file.unopened.iter().map(|class| format!("a pickled {class}, apart from its attributes")));
-    let values = file.items.par_iter().map(|(name, item)| {
-        let datum = match item {
-            Item::Other(datum) => datum.clone(),
-            Item::Tensor(layout) => {
-                let numbers = Arc::new(file.numbers(layout)?);
-                Datum::Tensor(Tensor { numbers, storage: 0, requires_grad: false, layout: Text::default() })
-            }
-        };
-        Ok((name.clone(), datum))
-    });
-    values.collect()
+    file.items.par_iter().map(|(name, item)| Ok((name.clone(), file.datum(item)?))).collect()
 }

@@ -2,7 +2,6 @@
 //! `SingleSave` each write a part of that.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
@@ -11,9 +10,9 @@ use tensortap_format::layout::parse_step_folder;
 
 use super::single_save::{self, TagFolder};
 use super::stage::Stage;
-use super::{Dump, Extent, Unit, subfolders};
+use super::{Dump, Extent, Unit, keep_within, subfolders, text};
+use crate::Result;
 use crate::model::Trace;
-use crate::{Error, Result};
 
 const MANIFEST: &str = "collector.json";
 const KEY_DATA: &str = "data";
@@ -53,21 +52,27 @@ pub struct Piece {
 impl Root {
     /// `None` for anything else, such as an ordinary dump.
     pub fn open(path: &Path) -> Result<Option<Self>> {
-        let manifest = read_manifest(&path.join(MANIFEST))?;
+        let manifest = Some(path.join(MANIFEST)).filter(|file| file.is_file());
+        let manifest = manifest.map(|file| text::json(path, &file, "a collector's manifest")).transpose()?;
         if !path.is_dir() || (manifest.is_none() && !subfolders(path, parse_step_folder)?.is_empty()) {
             return Ok(None);
         }
         let mut stages = BTreeMap::new();
-        for (stage, path) in subfolders(path, Stage::of_folder)? {
-            stages.insert(stage, Dump::open(&path)?);
+        for (stage, folder) in subfolders(path, Stage::of_folder)? {
+            keep_within(path, &folder)?;
+            stages.insert(stage, Dump::open(&folder)?);
         }
-        for (step, path) in subfolders(path, |name| name.strip_prefix("step_")?.parse().ok().map(Step))? {
-            for (stage, path) in subfolders(&path, Stage::of_folder)? {
-                add_profiled_step(stages.entry(stage).or_insert_with(|| empty_dump(path.clone())), step, &path)?;
+        for (step, folder) in subfolders(path, |name| name.strip_prefix("step_")?.parse().ok().map(Step))? {
+            for (stage, folder) in subfolders(&folder, Stage::of_folder)? {
+                keep_within(path, &folder)?;
+                add_profiled_step(stages.entry(stage).or_insert_with(|| empty_dump(folder.clone())), step, &folder)?;
             }
         }
         let data = path.join(KEY_DATA);
         let key_data = if data.is_dir() { Contents::of_key_data(&data)? } else { Contents::default() };
+        if !key_data.pieces.is_empty() {
+            keep_within(path, &data)?;
+        }
         let is_root = manifest.is_some() || !stages.is_empty() || !key_data.pieces.is_empty();
         Ok(is_root.then(|| Self { stages, key_data, manifest: manifest.unwrap_or_default() }))
     }
@@ -125,14 +130,6 @@ impl std::fmt::Display for Piece {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         write!(f, "{}{}", self.prefix(), self.unit)
     }
-}
-
-fn read_manifest(path: &Path) -> Result<Option<Manifest>> {
-    if !path.is_file() {
-        return Ok(None);
-    }
-    let bytes = fs::read(path).map_err(Error::at(path))?;
-    serde_json::from_slice(&bytes).map_err(|error| Error::malformed(path, format!("it is corrupt: {error}")))
 }
 
 fn empty_dump(path: PathBuf) -> Dump {

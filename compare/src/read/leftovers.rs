@@ -1,6 +1,6 @@
 //! A new run moves aside only its own ranks. Those that it does not have stay behind, and must not pass for its.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use tensortap_format::entry::Header;
@@ -20,17 +20,19 @@ pub fn remove(root: &Path, units: &mut Vec<Unit>) -> Vec<String> {
     let beginnings =
         aside.iter().find_map(|(folder, earlier)| Some((earlier.opened_at, current.get(folder)?.opened_at)));
 
-    let mut notes = Vec::new();
+    let mut left = BTreeSet::new();
     for (folder, header) in &current {
         let of_another_world = header.world_size != newest.world_size && header.rank.0 >= newest.world_size.max(1);
         let nearer_the_earlier_run = beginnings
             .is_some_and(|(earlier, later)| header.opened_at.abs_diff(earlier) < header.opened_at.abs_diff(later));
         if of_another_world || (nearer_the_earlier_run && !aside.contains_key(folder)) {
-            units.retain(|unit| unit.folder != *folder);
-            notes.push(format!("{folder} in {} was left by an earlier run, and is ignored", root.display()));
+            left.insert(*folder);
         }
     }
-    notes
+    units.retain(|unit| !left.contains(&unit.folder));
+    left.iter()
+        .map(|folder| format!("{folder} in {} was left by an earlier run, and is ignored", root.display()))
+        .collect()
 }
 
 fn headers(units: &[Unit]) -> BTreeMap<RankFolder, Header> {

@@ -3,25 +3,28 @@
 pub mod atb;
 mod checkpoint;
 pub mod collector;
+mod failures;
 pub mod files;
+mod folders;
 mod leftovers;
+pub mod limits;
 mod msprobe;
 mod native;
+pub mod packed;
 mod ranks;
 mod single_save;
 pub mod stage;
+mod statistics;
+pub mod text;
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use tensortap_format::entry::{Rank, Step};
-use tensortap_format::layout::{RankFolder, parse_step_folder};
+use tensortap_format::layout::{ATB_LEVEL, RankFolder, parse_step_folder};
 
 use crate::model::Trace;
 use crate::{Error, Result};
-
-/// Far deeper than any model. It bounds the recursion of everything that walks the tree.
-const MAX_DEPTH: usize = 512;
+use folders::{keep_within, parsed_ancestor, subfolders};
 
 /// How much of a run the user's path named.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -99,7 +102,7 @@ impl Unit {
     pub fn read_as_recorded(&self, detail: Detail) -> Result<Trace> {
         let mut trace = match Format::of(&self.path) {
             Some(Format::Native) | None => native::read(&self.path)?,
-            Some(Format::Msprobe(file)) => msprobe::read(&file)?,
+            Some(Format::Msprobe(file)) => keep_within(&self.path, &file).and_then(|()| msprobe::read(&file))?,
             Some(Format::Atb) => atb::read(&self.path, detail)?,
             Some(Format::MsitTorch) => atb::torch::read(&self.path, detail)?,
             Some(Format::Checkpoint) => checkpoint::read(&self.path)?,
@@ -109,6 +112,10 @@ impl Unit {
         Ok(trace)
     }
 
+    fn has_place_of(&self, other: &Self) -> bool {
+        (self.step, self.folder) == (other.step, other.folder)
+    }
+
     /// `None` if the dump does not say.
     pub fn world_size(&self) -> Option<u32> {
         native::read_header(&self.path).ok().map(|header| header.world_size.max(1))
@@ -116,7 +123,7 @@ impl Unit {
 
     pub fn is_atb(&self) -> bool {
         match Format::of(&self.path) {
-            Some(Format::Native) => native::read_header(&self.path).is_ok_and(|header| header.level == atb::LEVEL),
+            Some(Format::Native) => native::read_header(&self.path).is_ok_and(|header| header.level == ATB_LEVEL),
             format => matches!(format, Some(Format::Atb)),
         }
     }
@@ -132,6 +139,11 @@ impl Dump {
     pub fn open(path: &Path) -> Result<Self> {
         let (extent, mut units) = find_units(path)?;
         units.sort_by_key(|unit| (unit.step, unit.folder));
+        units.iter().try_for_each(|unit| keep_within(path, &unit.path))?;
+        if let Some([one, other, ..]) = units.chunk_by(Unit::has_place_of).find(|alike| alike.len() > 1) {
+            let problem = format!("{} is {one} too. Rename or remove one of them", other.path.display());
+            return Err(Error::malformed(&one.path, problem));
+        }
         // Each ATB process has a folder of its own, so none is left over from an earlier run.
         let is_atb = units.first().is_some_and(Unit::is_atb);
         let mut notes = if is_atb { Vec::new() } else { leftovers::remove(path, &mut units) };
@@ -180,21 +192,4 @@ fn find_units(path: &Path) -> Result<(Extent, Vec<Unit>)> {
     }
     // Last, since a run may have any file lying beside its steps.
     if units.is_empty() && format.is_some() { only(Step(0), first_rank) } else { Ok((Extent::Run, units)) }
-}
-
-/// What the name of the folder `levels` above `path` parses to.
-fn parsed_ancestor<T>(path: &Path, levels: usize, parse: impl Fn(&str) -> Option<T>) -> Option<T> {
-    parse(path.canonicalize().ok()?.ancestors().nth(levels)?.file_name()?.to_str()?)
-}
-
-/// The folders in `path` whose names parse, sorted by what they parse to.
-fn subfolders<T: Ord>(path: &Path, parse: impl Fn(&str) -> Option<T>) -> Result<Vec<(T, PathBuf)>> {
-    let mut found = Vec::new();
-    for entry in fs::read_dir(path).map_err(Error::at(path))? {
-        let entry = entry.map_err(Error::at(path))?;
-        let parsed = entry.file_name().to_str().and_then(&parse);
-        found.extend(parsed.map(|parsed| (parsed, entry.path())).filter(|(_, path)| path.is_dir()));
-    }
-    found.sort();
-    Ok(found)
 }

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{BufReader, Read};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -11,13 +12,14 @@ use tensortap_format::layout::{self, LOG_FILE, SegmentId};
 use tensortap_format::log::{LogError, LogReader};
 use tensortap_format::{Digest, TensorView};
 
-use super::MAX_DEPTH;
+use super::failures::Failures;
+use super::folders::{keep_within, plain_file};
+use super::limits::{MAX_DEPTH, MAX_FRAMES, check_shape};
+use super::packed;
 use crate::model::{Call, CallIx, Datum, Frame, Numbers, Stack, Stored, StoredFile, Tensor, Text, Trace, Value};
 use crate::{Error, Result};
 
 type Log = LogReader<BufReader<Box<dyn Read>>>;
-/// With its length, if it can be known without unpacking.
-type Segment = (Arc<StoredFile>, Option<u64>);
 
 pub fn is_rank_folder(folder: &Path) -> bool {
     existing(&folder.join(LOG_FILE)).is_some()
@@ -48,6 +50,7 @@ pub fn read(folder: &Path) -> Result<Trace> {
         Err(error) => return Err(error),
     };
     let trace = &mut reader.trace;
+    reader.failures.report(trace);
     match ending {
         // The gap that closes a log says why its calls have no end.
         Ok(()) if reader.ends_in_gap => {}
@@ -60,9 +63,19 @@ pub fn read(folder: &Path) -> Result<Trace> {
         Err(LogError::Cut(_)) if !is_packed => {
             trace.gaps.push("the step was never ended: the process was killed, or has not called step() yet".into());
         }
+        Err(LogError::Corrupt { offset, .. }) if !is_packed && ends_in_reserved_space(&path) => {
+            trace.gaps.push(format!("the step was never ended, and its log breaks off in the entry at byte {offset}"));
+        }
         Err(cause) => trace.add_damage(Error::Log { path, cause }),
     }
     Ok(reader.trace)
+}
+
+/// A process that is killed, or is still writing, may leave half an entry there. A finished log ends in `End`.
+fn ends_in_reserved_space(log: &Path) -> bool {
+    let mut last = [1];
+    let read = |file: File| file.read_exact_at(&mut last, file.metadata()?.len().saturating_sub(1));
+    File::open(log).and_then(read).is_ok() && last == [0]
 }
 
 /// The file, packed or not, and which of the two it is.
@@ -72,10 +85,12 @@ fn existing(path: &Path) -> Option<(PathBuf, bool)> {
 
 fn open(folder: &Path) -> Result<(Log, Header)> {
     let (path, is_packed) = existing(&folder.join(LOG_FILE)).unwrap_or((folder.join(LOG_FILE), false));
+    plain_file(folder, &path)?;
     let file = File::open(&path).map_err(Error::at(&path))?;
-    let source: Box<dyn Read> =
-        if is_packed { Box::new(zstd::Decoder::new(file).map_err(Error::at(&path))?) } else { Box::new(file) };
     let begin = || {
+        let refused = |error: std::io::Error| LogError::Corrupt { offset: 0, cause: error.to_string() };
+        let source: Box<dyn Read> =
+            if is_packed { Box::new(packed::open_log(file).map_err(refused)?) } else { Box::new(file) };
         let mut log = LogReader::new(BufReader::with_capacity(64 << 10, source))?;
         match log.read_entry()? {
             Entry::Header(header) => Ok((log, *header)),
@@ -90,11 +105,14 @@ struct Reader {
     folder: PathBuf,
     trace: Trace,
     texts: HashMap<TextId, Text>,
-    stacks: HashMap<FrameId, Stack>,
-    contents: Vec<Arc<Numbers>>,
+    /// Each with its depth, as the calls are.
+    stacks: HashMap<FrameId, (Stack, usize)>,
+    /// Or why it is not read.
+    contents: Vec<std::result::Result<Arc<Numbers>, Text>>,
     calls: HashMap<CallId, (CallIx, usize)>,
     payloads: HashMap<Digest, Location>,
     segments: HashMap<SegmentId, Option<Segment>>,
+    failures: Failures,
     ends_in_gap: bool,
 }
 
@@ -103,9 +121,9 @@ impl Reader {
         loop {
             match log.read_entry()? {
                 Entry::End => return Ok(()),
-                entry => self
-                    .add(entry)
-                    .ok_or_else(|| log.corrupt("an entry refers to something undefined, or is nested too deep"))?,
+                entry => self.add(entry).ok_or_else(|| {
+                    log.corrupt(&format!("an entry refers to something undefined, or calls nest over {MAX_DEPTH} deep"))
+                })?,
             }
         }
     }
@@ -119,11 +137,14 @@ impl Reader {
                 let (file, function, code) =
                     (self.text(frame.file)?, self.text(frame.function)?, self.text(frame.code)?);
                 let own = Frame { file, line: frame.line, function, code, internal: frame.internal };
-                self.stacks.insert(id, Stack::new(own, self.stack(frame.caller)));
+                let caller = self.stacks.get(&frame.caller).filter(|(_, depth)| *depth < MAX_FRAMES);
+                let (caller, depth) = caller.cloned().unwrap_or_default();
+                self.stacks.insert(id, (Stack::new(own, caller), depth + 1));
             }
             Entry::Content(content) => {
-                let stored = self.stored(&content);
-                self.contents.push(Arc::new(Numbers { content, stored }));
+                let numbers = check_shape(&content.shape).map_err(Text::from);
+                let numbers = numbers.map(|()| Arc::new(Numbers { stored: self.stored(&content), content }));
+                self.contents.push(numbers);
             }
             Entry::Payload(digest, location) => _ = self.payloads.insert(digest, location),
             Entry::Call(call) => self.add_call(call)?,
@@ -170,17 +191,20 @@ impl Reader {
     }
 
     fn stack(&self, id: FrameId) -> Stack {
-        self.stacks.get(&id).cloned().unwrap_or_default()
+        self.stacks.get(&id).map(|(stack, _)| stack.clone()).unwrap_or_default()
     }
 
     fn datum(&self, data: Data<ContentId>) -> Option<Datum> {
         Some(match data {
-            Data::Tensor(content, traits) => Datum::Tensor(Tensor {
-                numbers: self.contents.get(content.0 as usize)?.clone(),
-                storage: traits.storage,
-                requires_grad: traits.requires_grad,
-                layout: self.text(traits.layout)?,
-            }),
+            Data::Tensor(content, traits) => match self.contents.get(content.0 as usize)?.clone() {
+                Ok(numbers) => Datum::Tensor(Tensor {
+                    numbers,
+                    storage: traits.storage,
+                    requires_grad: traits.requires_grad,
+                    layout: self.text(traits.layout)?,
+                }),
+                Err(why) => Datum::Unreadable(why),
+            },
             Data::Bool(value) => Datum::Bool(value),
             Data::Int(value) => Datum::Int(value),
             Data::Float(value) => Datum::Float(value),
@@ -193,23 +217,34 @@ impl Reader {
     fn stored(&mut self, content: &Content) -> Option<Stored> {
         let payload = content.payload?;
         let location = *self.payloads.get(&payload.digest)?;
-        let path = self.folder.join(location.segment.file_name());
         let segment = self.segments.entry(location.segment).or_insert_with(|| {
-            let (path, is_packed) = existing(&path)?;
-            let length = path.metadata().ok().filter(|_| !is_packed).map(|metadata| metadata.len());
-            Some((StoredFile::new(path, is_packed), length))
+            open_segment(&self.folder, location.segment).inspect_err(|error| self.failures.add(error)).ok()
         });
-        let problem = match segment.clone() {
-            None => "it is missing",
-            Some((_, Some(length))) if location.offset.saturating_add(location.length) > length => "it is cut short",
-            Some((file, _)) => {
-                let strides = payload.transposed.then(|| transposed_strides(content)).flatten();
-                return Some(Stored { file, offset: location.offset, strides, digest: Some(payload.digest) });
+        let segment = segment.as_mut()?;
+        if segment.length.is_some_and(|length| location.offset.saturating_add(location.length) > length) {
+            if !std::mem::replace(&mut segment.is_cut, true) {
+                self.failures.add(Error::malformed(segment.file.path(), "it is cut short"));
             }
-        };
-        self.trace.add_damage(Error::malformed(&path, problem));
-        None
+            return None;
+        }
+        let strides = payload.transposed.then(|| transposed_strides(content)).flatten();
+        Some(Stored { file: segment.file.clone(), offset: location.offset, strides, digest: Some(payload.digest) })
     }
+}
+
+struct Segment {
+    file: Arc<StoredFile>,
+    /// If it can be known without unpacking.
+    length: Option<u64>,
+    is_cut: bool,
+}
+
+fn open_segment(folder: &Path, id: SegmentId) -> Result<Segment> {
+    let path = folder.join(id.file_name());
+    let (path, is_packed) = existing(&path).ok_or_else(|| Error::malformed(&path, "it is missing"))?;
+    keep_within(folder, &path)?;
+    let length = path.metadata().ok().filter(|_| !is_packed).map(|metadata| metadata.len());
+    Ok(Segment { file: StoredFile::new(path, is_packed), length, is_cut: false })
 }
 
 fn transposed_strides(content: &Content) -> Option<tensortap_format::Strides> {

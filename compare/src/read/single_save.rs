@@ -1,17 +1,15 @@
 //! What msprobe's `SingleSave` writes: `data/<tag>/step<N>/rank<R>/[micro_step<M>/]<tag>[.<id>].npy`.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use tensortap_format::entry::{Kind, Outcome, Role};
 use tensortap_format::layout::{RankFolder, parse_step_folder};
 
-use super::files::{Item, TensorFile};
-use super::{Unit, subfolders};
-use crate::model::{Call, Datum, Tensor, Text, Trace, Value};
-use crate::{Error, Result};
+use super::failures::Failures;
+use super::{Unit, files, folders, subfolders};
+use crate::Result;
+use crate::model::{Call, Text, Trace, Value};
 
 /// One tag's folder for one step and rank.
 #[derive(Clone)]
@@ -40,24 +38,26 @@ pub fn read(unit: &Unit, tags: &[TagFolder]) -> Result<Trace> {
     let header = &mut trace.header;
     (header.step, header.rank) = (unit.step, unit.folder.rank);
     (header.level, header.task, header.writer_version) = ("debug".into(), "tensor".into(), "msprobe".into());
+    let mut reader = Reader { trace, data: &unit.path, failures: Failures::default() };
     for TagFolder { tag, path } in tags {
         let micro_steps = subfolders(path, |name| name.strip_prefix("micro_step")?.parse().ok())?;
         let own_files = arrays_in(path, tag)?;
         if micro_steps.is_empty() || !own_files.is_empty() {
-            add_record(&mut trace, tag, 0, path, own_files);
+            reader.add_record(tag, 0, path, own_files);
         }
         for (micro_step, path) in micro_steps {
-            add_record(&mut trace, tag, micro_step, &path, arrays_in(&path, tag)?);
+            reader.add_record(tag, micro_step, &path, arrays_in(&path, tag)?);
         }
     }
-    Ok(trace)
+    reader.failures.report(&mut reader.trace);
+    Ok(reader.trace)
 }
 
 /// Each with its index in a list, or its key in a dict.
 fn arrays_in(folder: &Path, tag: &str) -> Result<Vec<(Text, PathBuf)>> {
     let mut files = Vec::new();
-    for entry in fs::read_dir(folder).map_err(Error::at(folder))? {
-        let path = entry.map_err(Error::at(folder))?.path();
+    for entry in folders::entries(folder)? {
+        let path = entry.path();
         let id = path.file_name().and_then(|name| name.to_str()?.strip_prefix(tag)?.strip_suffix(".npy"));
         let id = id.map(|id| Text::from(id.strip_prefix('.').unwrap_or("0")));
         files.extend(id.map(|id| (id, path.clone())));
@@ -66,26 +66,25 @@ fn arrays_in(folder: &Path, tag: &str) -> Result<Vec<(Text, PathBuf)>> {
     Ok(files)
 }
 
-fn add_record(trace: &mut Trace, tag: &str, micro_step: u32, folder: &Path, files: Vec<(Text, PathBuf)>) {
-    if files.is_empty() {
-        return trace.gaps.push(format!("{} has no .npy file", folder.display()));
-    }
-    let outcome = Some(Outcome::Returned);
-    let call =
-        Call { kind: Kind::Saved, name: tag.into(), ordinal: micro_step, selected: true, outcome, ..Call::default() };
-    let call = trace.add_call(call);
-    for (slot, path) in files {
-        match tensor(&path) {
-            Ok(tensor) => trace.add_value(Value { call, role: Role::Output, slot, datum: Datum::Tensor(tensor) }),
-            Err(error) => trace.add_damage(error),
-        }
-    }
+struct Reader<'a> {
+    trace: Trace,
+    data: &'a Path,
+    failures: Failures,
 }
 
-fn tensor(path: &Path) -> Result<Tensor> {
-    let file = TensorFile::open(path)?;
-    let [(_, Item::Tensor(layout))] = &file.items[..] else {
-        return Err(Error::malformed(path, "it is not one array"));
-    };
-    Ok(Tensor { numbers: Arc::new(file.numbers(layout)?), storage: 0, requires_grad: false, layout: Text::default() })
+impl Reader<'_> {
+    fn add_record(&mut self, tag: &str, ordinal: u32, folder: &Path, arrays: Vec<(Text, PathBuf)>) {
+        if arrays.is_empty() {
+            return self.trace.gaps.push(format!("{} has no .npy file", folder.display()));
+        }
+        let outcome = Some(Outcome::Returned);
+        let call = Call { kind: Kind::Saved, name: tag.into(), ordinal, selected: true, outcome, ..Call::default() };
+        let call = self.trace.add_call(call);
+        for (slot, path) in arrays {
+            match files::only_value(self.data, &path) {
+                Ok(datum) => self.trace.add_value(Value { call, role: Role::Output, slot, datum }),
+                Err(error) => self.failures.add(error),
+            }
+        }
+    }
 }

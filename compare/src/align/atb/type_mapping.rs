@@ -1,9 +1,9 @@
 //! msit's `op_mapping_file.json`: `{"AtbType_outtensor1": ["TorchType_output_0"]}`, where the outputs are optional.
 
-use std::fs;
 use std::path::Path;
 
 use indexmap::IndexMap;
+use tensortap_capture::config::typed::read_json;
 use tensortap_format::entry::Role;
 
 use crate::model::{CallIx, Trace, ValueIx};
@@ -24,11 +24,8 @@ impl TypeMapping {
     /// `path` is the file or its folder.
     pub fn read(path: &Path) -> Result<Self> {
         let path = if path.is_dir() { path.join(FILE) } else { path.into() };
-        let bytes = fs::read(&path).map_err(Error::at(&path))?;
-        let entries: IndexMap<String, Vec<String>> =
-            serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes)).map_err(|error| {
-                Error::malformed(&path, format!(r#"{error}; expected UTF-8 JSON like {{"AtbType": ["TorchType"]}}"#))
-            })?;
+        let entries: IndexMap<String, Vec<String>> = read_json(&path)
+            .map_err(|cause| Error::malformed(&path, format!(r#"{cause}; expected {{"AtbType": ["TorchType"]}}"#)))?;
         let pattern = |text: &str, mark: &str| {
             let (class, output) = text.rsplit_once(mark).unwrap_or((text, "0"));
             Pattern { class: class.into(), output: output.into() }

@@ -4,12 +4,13 @@ use std::path::Path;
 use std::sync::Arc;
 
 use tensortap_format::acl::{AclDType, AclFormat};
-use tensortap_format::summary::Summary;
 use tensortap_format::{DType, Shape, TensorView};
 
 use crate::model::{Datum, Numbers, Stored, StoredFile, Tensor};
 use crate::read::Detail;
-use crate::read::files::{MAX_AXES, Parsed};
+use crate::read::files::Parsed;
+use crate::read::limits::check_shape;
+use crate::read::statistics::summary;
 use crate::{Error, Result};
 
 pub const MAGIC: &[u8] = b"$Version=";
@@ -73,18 +74,8 @@ impl Description {
         if max.is_none() || min.is_none() {
             return self.unread("the dump has only its description");
         }
-        let finite = |number: Option<f64>| number.filter(|number| number.is_finite()).unwrap_or(f64::NAN);
-        let summary = Summary {
-            min: finite(min),
-            max: finite(max),
-            mean: finite(mean),
-            norm: finite(norm),
-            nan: [max, min, norm].into_iter().flatten().any(f64::is_nan).into(),
-            pos_inf: (max == Some(f64::INFINITY)).into(),
-            neg_inf: (min == Some(f64::NEG_INFINITY)).into(),
-            hash: None,
-            sketch: None,
-        };
+        let mut summary = summary([max, min, mean, norm]);
+        summary.nan |= u64::from(norm.is_some_and(f64::is_nan));
         self.tensor(Numbers::described(dtype, self.dims.clone(), summary))
     }
 
@@ -96,8 +87,7 @@ impl Description {
 
 pub fn parse_dims(text: &str, separator: char) -> Option<Shape> {
     let dims: Shape = text.split_terminator(separator).map(|length| length.parse().ok()).collect::<Option<_>>()?;
-    let elements = dims.iter().try_fold(1u64, |count, &length| count.checked_mul(length.max(1)));
-    (dims.len() <= MAX_AXES && elements.is_some_and(|count| count < 1 << 48)).then_some(dims)
+    check_shape(&dims).is_ok().then_some(dims)
 }
 
 pub fn read(path: &Path, detail: Detail) -> Result<Vec<Record>> {
@@ -128,7 +118,7 @@ impl<'a> Header<'a> {
         }
         let mut header = Self { fields: Vec::new(), length: 0, payload: 0 };
         let mut lines = bytes[..bytes.len().min(MAX_HEADER_BYTES)].split_inclusive(|&byte| byte == b'\n');
-        while header.field("$End").is_none() {
+        while header.fields.last().is_none_or(|(key, _)| *key != "$End") {
             let line = lines.next().and_then(|line| str::from_utf8(line).ok()).unwrap_or_default();
             let field = line.strip_suffix('\n').and_then(|line| line.split_once('='));
             header.fields.push(field.ok_or("its header is cut short or corrupt")?);

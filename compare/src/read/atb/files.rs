@@ -10,8 +10,10 @@ use rayon::prelude::*;
 use super::bin::{self, Record};
 use super::folders::{MAX_NESTING, operation_folders, root_of};
 use super::names::{Ids, Slot, split_operation};
-use crate::model::{Datum, Numbers, Trace};
-use crate::read::Detail;
+use crate::model::{Datum, Numbers, Text, Trace};
+use crate::read::failures::Failures;
+use crate::read::folders::entries;
+use crate::read::{Detail, text};
 use crate::{Error, Result};
 
 #[derive(Default)]
@@ -20,7 +22,7 @@ pub struct Operation {
     pub path: String,
     /// One record for each time that the operation ran.
     pub tensors: BTreeMap<Slot, Vec<Record>>,
-    pub param: Option<String>,
+    pub param: Option<Text>,
 }
 
 /// Each comes after those around it, and in the order in which they ran.
@@ -30,7 +32,8 @@ pub type Operations = BTreeMap<Ids, Operation>;
 pub fn read(token: &Path, detail: Detail, trace: &mut Trace) -> Result<Operations> {
     let mut walk = Walk { token, operations: Operations::new(), files: Vec::new() };
     walk.visit(&Ids::new(), "")?;
-    let Walk { mut operations, files, .. } = walk;
+    let Walk { mut operations, mut files, .. } = walk;
+    files.sort();
 
     let within = match root_of(token) {
         Some(root) => root,
@@ -39,19 +42,14 @@ pub fn read(token: &Path, detail: Detail, trace: &mut Trace) -> Result<Operation
     let sources: Vec<_> = files.iter().map(|(.., path)| source(path, &within)).collect();
     let distinct: BTreeSet<_> = sources.iter().flatten().collect();
     let loaded: HashMap<_, _> = distinct.into_par_iter().map(|path| (path, bin::read(path, detail))).collect();
-    let mut failures = Vec::new();
+    let mut failures = Failures::default();
     for ((ids, slot, _), source) in files.iter().zip(&sources) {
         match source.as_ref().and_then(|path| loaded[path].as_ref()) {
             Ok(records) => _ = operations.entry(ids.clone()).or_default().tensors.insert(*slot, records.clone()),
-            Err(error) => failures.push(error.to_string()),
+            Err(error) => failures.add(error),
         }
     }
-    failures.sort();
-    match &failures[..] {
-        [] => {}
-        [only] => trace.add_damage(only),
-        [first, more @ ..] => trace.add_damage(format!("{first}; {} more .bin files cannot be read", more.len())),
-    }
+    failures.report(trace);
     follow_aliases(&mut operations);
     Ok(operations)
 }
@@ -76,17 +74,13 @@ impl Walk<'_> {
             }
             for (moment, is_after) in [("before", false), ("after", true)] {
                 let moment = folder.join(moment);
-                for entry in moment.is_dir().then(|| fs::read_dir(&moment)).transpose()?.into_iter().flatten() {
-                    let entry = entry.map_err(Error::at(&moment))?;
+                for entry in moment.is_dir().then(|| entries(&moment)).transpose()?.into_iter().flatten() {
                     let slot = entry.file_name().to_str().and_then(Slot::of_file);
                     self.files.extend(slot.map(|slot| (ids.clone(), Slot { is_after, ..slot }, entry.path())));
                 }
             }
-            let param = Some(folder.join("op_param.json"))
-                .filter(|file| file.symlink_metadata().is_ok_and(|metadata| metadata.is_file()))
-                .map(|file| fs::read(&file).map_err(Error::at(&file)))
-                .transpose()?
-                .map(|bytes| String::from_utf8_lossy(&bytes).trim().into());
+            let param = Some(folder.join("op_param.json")).filter(|file| file.is_file());
+            let param = param.map(|file| text::contents(self.token, &file)).transpose()?.map(|text| text.trim().into());
             self.operations.insert(ids.clone(), Operation { path: path.clone(), param, ..Operation::default() });
             self.visit(&ids, &format!("{path}/"))?;
         }

@@ -1,6 +1,5 @@
 //! Finding the token folders, `<root>/tensors/<device>_<pid>/<token>`, from any folder above them.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use tensortap_format::entry::{Rank, Step};
@@ -8,6 +7,7 @@ use tensortap_format::layout::{RankFolder, parse_step_folder};
 
 use super::names::split_operation;
 use super::statistic;
+use crate::read::folders::entries;
 use crate::read::{Format, Unit, parsed_ancestor, subfolders};
 use crate::{Error, Result};
 
@@ -58,8 +58,7 @@ fn holds_tensors(path: &Path, depth: usize) -> bool {
 
 /// Their names. Links to folders are not followed.
 pub fn operation_folders(path: &Path) -> Result<Vec<String>> {
-    let entries = fs::read_dir(path).and_then(Iterator::collect::<std::io::Result<Vec<_>>>).map_err(Error::at(path))?;
-    let folders = entries.into_iter().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    let folders = entries(path)?.into_iter().filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
     let names = folders.filter_map(|entry| entry.file_name().into_string().ok());
     Ok(names.filter(|name| split_operation(name).is_some()).collect())
 }

@@ -17,6 +17,8 @@ mod tree;
 
 use std::path::Path;
 
+use tensortap_format::layout::ATB_LEVEL;
+
 use super::Detail;
 use super::files::Item;
 use crate::Result;
@@ -25,8 +27,6 @@ pub use folders::{find_units, is_token_folder, lone_unit};
 pub use models::topology_files;
 pub use tiles::UNTILED;
 
-/// The level in the header of an ATB trace.
-pub const LEVEL: &str = "atb";
 /// The attribute of an outermost operation that counts, from 0, those of its type in its model.
 pub const POSITION: &str = "position";
 /// The fact that holds how many models the process ran. MindIE has one for prefill and one for decode.
@@ -35,7 +35,7 @@ pub const MODELS: &str = "atb_models";
 pub const QUANTISED: &str = "atb_quantised";
 
 pub fn is_atb(trace: &Trace) -> bool {
-    trace.header.level == LEVEL
+    trace.header.level == ATB_LEVEL
 }
 
 pub(super) fn read(folder: &Path, detail: Detail) -> Result<Trace> {
@@ -44,7 +44,7 @@ pub(super) fn read(folder: &Path, detail: Detail) -> Result<Trace> {
     let has_table = statistic::add(folder, &mut operations, &mut trace)?;
     tree::build(operations, &mut trace);
     let is_stored = trace.values.iter().any(|value| value.tensor().is_some_and(|t| t.numbers.stored.is_some()));
-    trace.header.level = LEVEL.into();
+    trace.header.level = ATB_LEVEL.into();
     trace.header.task = if is_stored { "tensor" } else { "statistics" }.into();
     trace.header.writer_version = if has_table { "msprobe" } else { "msit" }.into();
     trace.header.pid = folders::process_of(folder).map_or(0, |process| process.pid);

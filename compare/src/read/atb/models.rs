@@ -1,15 +1,15 @@
 //! The topology files of a process: one for each outermost operation, and one for each model.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
 use super::folders::root_of;
 use super::names::is_quantised;
-use crate::read::subfolders;
-use crate::{Error, Result};
+use crate::Result;
+use crate::read::folders::{entries, keep_within, subfolders};
+use crate::read::text;
 
 /// How many stand-alone operations may have taken ids before a model's. Each weight may have had one.
 const MAX_DRIFT: u64 = 1 << 16;
@@ -94,9 +94,7 @@ fn split_name(name: &str) -> Option<(&str, u64)> {
 }
 
 fn read(path: &Path) -> Result<Node> {
-    let bytes = fs::read(path).map_err(Error::at(path))?;
-    serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes))
-        .map_err(|error| Error::malformed(path, format!("it is not ATB's topology: {error}")))
+    text::json(path, path, "ATB's topology")
 }
 
 /// msit keeps them in `<kind>/<pid>`, and msprobe in `info/<kind>/<device>_<pid>`.
@@ -106,12 +104,11 @@ pub fn topology_files(token: &Path, pid: u32, kind: &str) -> Result<Vec<PathBuf>
     for parent in [root.join(kind), root.join("info").join(kind)].iter().filter(|parent| parent.is_dir()) {
         let is_own = |name: &str| (name.rsplit('_').next()?.parse() == Ok(pid)).then_some(());
         for (_, folder) in subfolders(parent, is_own)? {
-            for entry in fs::read_dir(&folder).map_err(Error::at(&folder))? {
-                files.push(entry.map_err(Error::at(&folder))?.path());
-            }
+            files.extend(entries(&folder)?.iter().map(|entry| entry.path()));
         }
     }
     files.retain(|path| path.extension().is_some_and(|extension| extension == "json") && path.is_file());
+    files.iter().try_for_each(|path| keep_within(&root, path))?;
     files.sort();
     Ok(files)
 }

@@ -1,7 +1,6 @@
 //! msprobe's table of a token's tensors. It stands in for each tensor that has no file.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
 
 use super::bin::{Description, Record, parse_dims};
@@ -9,6 +8,8 @@ use super::files::Operations;
 use super::folders::MAX_NESTING;
 use super::names::{Ids, Slot};
 use crate::model::{Datum, Trace};
+use crate::read::limits::MAX_NAME_BYTES;
+use crate::read::text;
 use crate::{Error, Result};
 
 pub const FILE: &str = "statistic.csv";
@@ -29,9 +30,8 @@ pub fn add(token: &Path, operations: &mut Operations, trace: &mut Trace) -> Resu
     if !path.is_file() {
         return Ok(false);
     }
-    let bytes = fs::read(&path).map_err(Error::at(&path))?;
-    let text = String::from_utf8_lossy(&bytes);
-    let mut lines = text.trim_start_matches('\u{feff}').lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
+    let text = text::contents(token, &path)?;
+    let mut lines = text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
     if lines.next().is_none_or(|(header, _)| header.trim() != HEADER) {
         return Err(Error::malformed(&path, format!("its first line is not msprobe's, in UTF-8: {HEADER}")));
     }
@@ -78,7 +78,7 @@ impl<'a> Row<'a> {
         let description = Description::named(dtype, format, parse_dims(shape, 'x')?);
         let record = Record { datum: description.with_statistics([max, min, mean, norm]), description, alias: None };
         let slot = Slot::usual(is_output, index.split('_').next()?.parse().ok()?);
-        let is_sound = classes.len() == ids.len() && ids.len() <= MAX_NESTING;
+        let is_sound = classes.len() == ids.len() && ids.len() <= MAX_NESTING && names.len() <= MAX_NAME_BYTES;
         is_sound.then_some(Self { ids, classes, slot, record, has_file: file.trim() != "N/A" })
     }
 }

@@ -1,17 +1,16 @@
 //! msit's dump of a PyTorch model: `model_tree.json` beside `<token>/<module>/output.pth`.
 
-use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use serde::Deserialize;
 use tensortap_format::entry::{Outcome, Role};
 
 use super::names::is_embedding;
 use super::tree::SharedNumbers;
-use crate::model::{Call, CallIx, Datum, Tensor, Text, Trace, Value};
-use crate::read::files::{Item, TensorFile};
-use crate::read::{Detail, subfolders};
+use crate::model::{Call, CallIx, Trace, Value};
+use crate::read::failures::Failures;
+use crate::read::folders::{entries, subfolders};
+use crate::read::{Detail, files, text};
 use crate::{Error, Result};
 
 const TREE_FILE: &str = "model_tree.json";
@@ -36,14 +35,16 @@ pub fn is_token_folder(path: &Path) -> bool {
 }
 
 pub fn read(token: &Path, detail: Detail) -> Result<Trace> {
-    let path = token.join("..").join(TREE_FILE);
-    let lacking = |cause| Error::malformed(token, format!("{TREE_FILE} must lie beside this folder: {cause}"));
-    let root: Module = serde_json::from_slice(&fs::read(&path).map_err(lacking)?)
-        .map_err(|error| Error::malformed(&path, format!("it is not msit's tree of modules: {error}")))?;
-    let folders = module_folders(token)?;
-    let mut reader = Reader { trace: Trace::default(), folders, shared: SharedNumbers::default(), detail };
+    let process = token.join("..");
+    if !process.join(TREE_FILE).exists() {
+        return Err(Error::malformed(token, format!("{TREE_FILE} must lie beside this folder")));
+    }
+    let root: Module = text::json(&process, &process.join(TREE_FILE), "msit's tree of modules")?;
+    let (folders, (trace, shared, failures)) = (module_folders(token)?, Default::default());
+    let mut reader = Reader { token, trace, folders, shared, failures, detail };
     reader.visit(&root, None)?;
-    let Reader { mut trace, folders, .. } = reader;
+    let Reader { mut trace, folders, failures, .. } = reader;
+    failures.report(&mut trace);
     if let Some((name, _)) = folders.first() {
         trace.unseen.push(format!("{} folders that {TREE_FILE} does not list, such as {name}", folders.len()));
     }
@@ -62,22 +63,22 @@ fn tensor_files(folder: &Path) -> Result<Vec<(Role, Vec<u32>, PathBuf)>> {
         let positions = parts.map(|position| position.parse().ok()).collect::<Option<_>>()?;
         path.is_file().then_some((role, positions, path))
     };
-    let entries = fs::read_dir(folder).and_then(Iterator::collect::<std::io::Result<Vec<_>>>);
-    let mut files: Vec<_> =
-        entries.map_err(Error::at(folder))?.iter().filter_map(|entry| parse(entry.path())).collect();
+    let mut files: Vec<_> = entries(folder)?.iter().filter_map(|entry| parse(entry.path())).collect();
     files.sort();
     Ok(files)
 }
 
-struct Reader {
+struct Reader<'a> {
+    token: &'a Path,
     trace: Trace,
     /// Sorted by name, and not yet read.
     folders: Vec<(String, PathBuf)>,
     shared: SharedNumbers,
+    failures: Failures,
     detail: Detail,
 }
 
-impl Reader {
+impl Reader<'_> {
     fn visit(&mut self, module: &Module, parent: Option<CallIx>) -> Result<()> {
         let own = self.folders.binary_search_by(|(name, _)| name.cmp(&module.name)).ok();
         let folder = own.map(|position| self.folders.remove(position).1);
@@ -110,28 +111,16 @@ impl Reader {
         Ok(())
     }
 
-    fn add_tensors(&mut self, call: CallIx, files: &[(Role, Vec<u32>, PathBuf)]) {
-        for (role, positions, path) in files {
+    fn add_tensors(&mut self, call: CallIx, found: &[(Role, Vec<u32>, PathBuf)]) {
+        for (role, positions, path) in found {
             let slot = positions.iter().map(u32::to_string).reduce(|outer, inner| format!("{outer}.{inner}"));
-            match load(path) {
+            match files::only_value(self.token, path) {
                 Ok(datum) => {
                     let (slot, datum) = (slot.unwrap_or("0".into()).into(), self.shared.share(datum));
                     self.trace.add_value(Value { call, role: *role, slot, datum });
                 }
-                Err(error) => self.trace.add_damage(error),
+                Err(error) => self.failures.add(error),
             }
         }
-    }
-}
-
-fn load(path: &Path) -> Result<Datum> {
-    let file = TensorFile::open(path)?;
-    match &file.items[..] {
-        [(_, Item::Tensor(layout))] => {
-            let numbers = Arc::new(file.numbers(layout)?);
-            Ok(Datum::Tensor(Tensor { numbers, storage: 0, requires_grad: false, layout: Text::default() }))
-        }
-        [(_, Item::Other(datum))] => Ok(datum.clone()),
-        _ => Err(Error::malformed(path, "it is not one plain tensor")),
     }
 }

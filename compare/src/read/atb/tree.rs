@@ -31,15 +31,17 @@ impl SharedNumbers {
 
 pub fn build(operations: Operations, trace: &mut Trace) {
     let mut builder = Builder { trace, shared: SharedNumbers::default() };
-    let mut pending: Vec<_> = operations.iter().collect();
+    let mut pending: Vec<_> = operations.into_iter().map(Pending::new).collect();
     // An operation that ran again without a new Setup appended to its files.
     for run in 0.. {
-        let has_run = |operation: &Operation| operation.tensors.values().any(|records| records.len() > run);
-        let mut next_kept: Option<&Ids> = None;
+        let mut next_kept = Ids::new();
         pending.reverse();
-        pending.retain(|&(ids, operation)| {
-            let is_kept = has_run(operation) || next_kept.is_some_and(|inner| inner.starts_with(ids));
-            next_kept = Some(ids).filter(|_| is_kept).or(next_kept);
+        pending.retain_mut(|Pending { ids, operation, .. }| {
+            operation.tensors.retain(|_, records| records.len() > run);
+            let is_kept = !operation.tensors.is_empty() || next_kept.starts_with(ids);
+            if is_kept {
+                next_kept.clone_from(ids);
+            }
             is_kept
         });
         pending.reverse();
@@ -50,16 +52,29 @@ pub fn build(operations: Operations, trace: &mut Trace) {
     }
 }
 
+/// An operation with the tensors that have a record of the current run.
+struct Pending {
+    ids: Ids,
+    operation: Operation,
+    is_selected: bool,
+}
+
+impl Pending {
+    fn new((ids, operation): (Ids, Operation)) -> Self {
+        Self { ids, is_selected: !operation.tensors.is_empty(), operation }
+    }
+}
+
 struct Builder<'a> {
     trace: &'a mut Trace,
     shared: SharedNumbers,
 }
 
 impl Builder<'_> {
-    fn add(&mut self, mut operations: &[(&Ids, &Operation)], parent: Option<CallIx>, run: usize) {
-        while let Some(((ids, operation), rest)) = operations.split_first() {
+    fn add(&mut self, mut operations: &[Pending], parent: Option<CallIx>, run: usize) {
+        while let Some((Pending { ids, operation, is_selected }, rest)) = operations.split_first() {
             let inner;
-            (inner, operations) = rest.split_at(rest.partition_point(|(other, _)| other.starts_with(ids)));
+            (inner, operations) = rest.split_at(rest.partition_point(|other| other.ids.starts_with(ids)));
             let class = operation.path.rsplit('/').next().and_then(split_operation).map_or("", |(_, class)| class);
             let is_kernel = parent.is_some() && inner.is_empty() && class.ends_with("Kernel");
             let call = self.trace.add_call(Call {
@@ -68,7 +83,7 @@ impl Builder<'_> {
                 class: class.into(),
                 ordinal: run as u32,
                 parent,
-                selected: !operation.tensors.is_empty(),
+                selected: *is_selected,
                 outcome: Some(Outcome::Returned),
                 ..Call::default()
             });
@@ -76,17 +91,16 @@ impl Builder<'_> {
             self.add(inner, Some(call), run);
             self.add_tensors(call, operation, run, true);
             if let Some(param) = &operation.param {
-                let datum = Datum::Text(param.as_str().into());
+                let datum = Datum::Text(param.clone());
                 self.trace.add_value(Value { call, role: Role::Attribute, slot: "param".into(), datum });
             }
         }
     }
 
     fn add_tensors(&mut self, call: CallIx, operation: &Operation, run: usize, is_after: bool) {
-        let tensors = operation.tensors.iter().filter(|(slot, _)| slot.is_after == is_after);
-        for (slot, record) in tensors.filter_map(|(slot, records)| Some((slot, records.get(run)?))) {
+        for (slot, records) in operation.tensors.iter().filter(|(slot, _)| slot.is_after == is_after) {
             let role = if slot.is_output { Role::Output } else { Role::Input };
-            let datum = self.shared.share(record.datum.clone());
+            let datum = self.shared.share(records[run].datum.clone());
             self.trace.add_value(Value { call, role, slot: slot.name().into(), datum });
         }
     }

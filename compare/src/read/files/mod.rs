@@ -2,7 +2,7 @@
 
 pub mod npy;
 mod pickle;
-pub mod safetensors;
+mod safetensors;
 pub mod torch;
 
 use std::collections::BTreeSet;
@@ -12,16 +12,13 @@ use std::sync::Arc;
 use tensortap_format::{DType, Shape, Strides, TensorView};
 
 use super::atb;
-use crate::model::{Datum, Numbers, Stored, StoredFile};
+use super::folders::plain_file;
+use super::limits::{TENSOR_ALLOWANCE, check_shape, max_expansion};
+use crate::model::{Datum, Numbers, Stored, StoredFile, Tensor, Text};
 use crate::{Error, Result};
 
 /// What is wrong with a file, without the file's name.
 pub type Parsed<T> = std::result::Result<T, String>;
-
-/// NumPy's limit. It bounds the recursion over a tensor's axes.
-pub const MAX_AXES: usize = 64;
-/// A broadcast tensor has more elements than its file, but a few bytes must not cost hours.
-const MAX_BROADCAST_BYTES: usize = 16 << 30;
 
 pub struct TensorFile {
     file: Arc<StoredFile>,
@@ -52,34 +49,58 @@ impl TensorFile {
         let mut unopened = BTreeSet::new();
         let items = match file.bytes()? {
             bytes if bytes.starts_with(atb::bin::MAGIC) => atb::lone_file(path)?,
-            bytes => parse(bytes, &mut unopened).map_err(|problem| Error::malformed(path, problem))?,
+            bytes => parse(bytes, &mut unopened)
+                .and_then(|items| check_total_size(bytes, &items).map(|()| items))
+                .map_err(|problem| Error::malformed(path, problem))?,
         };
         Ok(Self { file, items, unopened })
     }
 
-    /// Reads the whole tensor, to summarise it. The result does not keep the file mapped.
-    pub fn numbers(&self, layout: &Layout) -> Result<Numbers> {
+    /// Reads the whole of a tensor, to summarise it. The result does not keep the file mapped.
+    pub fn datum(&self, item: &Item) -> Result<Datum> {
+        let layout = match item {
+            Item::Tensor(layout) => layout,
+            Item::Other(datum) => return Ok(datum.clone()),
+        };
         let view = layout.view(self.file.bytes()?).map_err(|problem| Error::malformed(self.file.path(), problem))?;
         let Layout { offset, ref strides, .. } = *layout;
-        Ok(Numbers::of(&view, &Stored { file: self.file.clone(), offset, strides: strides.clone(), digest: None }))
+        let stored = Stored { file: self.file.clone(), offset, strides: strides.clone(), digest: None };
+        let numbers = Arc::new(Numbers::of(&view, &stored));
+        Ok(Datum::Tensor(Tensor { numbers, storage: 0, requires_grad: false, layout: Text::default() }))
     }
+}
+
+/// The one value of a file within `folder`.
+pub fn only_value(folder: &Path, path: &Path) -> Result<Datum> {
+    plain_file(folder, path)?;
+    let file = TensorFile::open(path)?;
+    let [(_, item)] = &file.items[..] else { return Err(Error::malformed(path, "it is not one plain tensor")) };
+    file.datum(item)
 }
 
 impl Layout {
     /// Fails unless the tensor lies wholly within `bytes`, which begin where the file does.
     fn view<'a>(&self, bytes: &'a [u8]) -> Parsed<TensorView<'a>> {
-        if self.shape.len() > MAX_AXES {
-            return Err(format!("a tensor has {} dimensions, and the limit is {MAX_AXES}", self.shape.len()));
-        }
+        check_shape(&self.shape)?;
         let strides = self.strides.clone().unwrap_or_else(|| TensorView::row_major_strides(&self.shape));
         let memory = bytes.get(self.offset as usize..).unwrap_or_default();
-        let view = TensorView::strided(memory, self.dtype, &self.shape, &strides)
-            .map_err(|error| format!("it is cut short or corrupt: {error}"))?;
-        if view.byte_len() > memory.len().max(MAX_BROADCAST_BYTES) {
-            return Err(format!("a tensor of {} bytes is broadcast to {}", view.memory().len(), view.byte_len()));
-        }
-        Ok(view)
+        TensorView::strided(memory, self.dtype, &self.shape, &strides)
+            .map_err(|error| format!("it is cut short or corrupt: {error}"))
     }
+}
+
+/// Views may repeat a file's bytes any number of times, but a few bytes must not cost hours.
+fn check_total_size(bytes: &[u8], items: &[(String, Item)]) -> Parsed<()> {
+    let (mut total, limit) = (0u64, max_expansion(bytes.len() as u64, TENSOR_ALLOWANCE));
+    for (_, item) in items {
+        if let Item::Tensor(layout) = item {
+            total = total.saturating_add(layout.view(bytes)?.byte_len() as u64);
+        }
+    }
+    if total > limit {
+        return Err(format!("its {} bytes are shared or broadcast to {total}, and the limit is {limit}", bytes.len()));
+    }
+    Ok(())
 }
 
 fn parse(bytes: &[u8], unopened: &mut BTreeSet<String>) -> Parsed<Vec<(String, Item)>> {
@@ -98,14 +119,13 @@ fn parse(bytes: &[u8], unopened: &mut BTreeSet<String>) -> Parsed<Vec<(String, I
     }
 }
 
-/// The path of a file that another file names, which must not lead out of `folder`.
+/// The path of a file that another file names.
 pub fn named_in(folder: &Path, name: &str) -> Result<PathBuf> {
     let mut parts = Path::new(name).components();
     let (Some(Component::Normal(_)), None) = (parts.next(), parts.next()) else {
         return Err(Error::malformed(folder, format!("{name:?} is not a plain file name, and is not read")));
     };
-    let path = folder.join(name);
-    if path.is_file() { Ok(path) } else { Err(Error::malformed(&path, "it is missing")) }
+    Ok(folder.join(name))
 }
 
 #[cfg(test)]
@@ -139,7 +159,7 @@ mod tests {
     #[test]
     fn one_element_broadcast_to_a_terabyte() {
         let layout = Layout { dtype: DType::U8, shape: vec![1 << 40].into(), offset: 0, strides: Some(vec![0].into()) };
-        assert!(layout.view(&[7]).unwrap_err().contains("is broadcast to"));
+        assert!(check_total_size(&[7], &[(String::new(), Item::Tensor(layout))]).unwrap_err().contains("broadcast to"));
     }
 
     #[test]

@@ -1,9 +1,9 @@
 //! NumPy's `.npy`.
 
-use npyz::{NpyHeader, Order};
 use tensortap_format::{DType, Shape, TensorView};
 
 use super::{Item, Layout, Parsed};
+use crate::logs::{Builder, Literal};
 
 pub const MAGIC: &[u8] = b"\x93NUMPY";
 /// NumPy itself refuses a longer one.
@@ -23,50 +23,55 @@ pub fn type_code(dtype: DType) -> Option<String> {
 }
 
 pub(super) fn parse(bytes: &[u8]) -> Parsed<Item> {
-    check_header(bytes)?;
-    let mut rest = bytes;
-    let header = NpyHeader::from_reader(&mut rest).map_err(|error| format!("its header is corrupt: {error}"))?;
-    let description = header.dtype().descr();
-    let (byte_order, code) = description.trim_matches('\'').split_at_checked(1).unwrap_or_default();
+    let (text, offset) = header(bytes)?;
+    let (description, is_fortran, shape) = fields(&text).ok_or("its header is corrupt, or its elements are records")?;
+    let (byte_order, code) = description.split_at_checked(1).unwrap_or_default();
     let dtype = DType::ALL.into_iter().find(|&dtype| type_code(dtype).as_deref() == Some(code));
     let dtype = dtype.ok_or_else(|| format!("its elements are {description}, which are not plain numbers"))?;
     if byte_order == ">" && dtype.size() > 1 {
         return Err(format!("it is big-endian. Save it again after .astype('<{code}')"));
     }
-    let shape = Shape::from(header.shape());
-    let strides = (header.order() == Order::Fortran).then(|| {
+    let strides = is_fortran.then(|| {
         let reversed: Shape = shape.iter().rev().copied().collect();
         TensorView::row_major_strides(&reversed).into_iter().rev().collect()
     });
-    let layout = Layout { dtype, shape, offset: (bytes.len() - rest.len()) as u64, strides };
-    layout.view(bytes)?;
-    Ok(Item::Tensor(layout))
+    Ok(Item::Tensor(Layout { dtype, shape, offset: offset as u64, strides }))
 }
 
-/// npyz allocates whatever length a header claims, and backtracks for ever on deeply nested brackets.
-fn check_header(bytes: &[u8]) -> Parsed<()> {
-    let (length, text) = match bytes[MAGIC.len()..] {
-        [1, _, a, b, ref text @ ..] => (u16::from_le_bytes([a, b]).into(), text),
-        [2 | 3, _, a, b, c, d, ref text @ ..] => (u32::from_le_bytes([a, b, c, d]) as usize, text),
+/// Its text, and where it ends.
+fn header(bytes: &[u8]) -> Parsed<(String, usize)> {
+    let (length, rest) = match bytes[MAGIC.len()..] {
+        [1, _, a, b, ref rest @ ..] => (u16::from_le_bytes([a, b]).into(), rest),
+        [2 | 3, _, a, b, c, d, ref rest @ ..] => (u32::from_le_bytes([a, b, c, d]) as usize, rest),
         _ => return Err("its header is cut short, or of an unknown version".into()),
     };
-    let text = text.get(..length).filter(|_| length <= MAX_HEADER_BYTES);
+    let text = rest.get(..length).filter(|_| length <= MAX_HEADER_BYTES);
     let text = text.ok_or_else(|| format!("its header claims {length} bytes, in a file of {}", bytes.len()))?;
-    // Plain numbers need one for the dictionary and one for the shape.
-    if text.iter().filter(|byte| b"([{".contains(byte)).count() > 2 {
-        return Err("its elements are records, which are not plain numbers".into());
-    }
-    Ok(())
+    Ok((String::from_utf8_lossy(text).into(), bytes.len() - rest.len() + length))
+}
+
+/// From `{'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }`.
+fn fields(text: &str) -> Option<(String, bool, Shape)> {
+    let items = text.trim_end().strip_suffix('}')?.trim_end_matches([' ', ',']);
+    let Literal::Dict(fields) = Builder::parse(&format!("{items}}}"))? else { return None };
+    let (Literal::Bool(is_fortran), Literal::Object(shape)) = (fields.get("fortran_order")?, fields.get("shape")?)
+    else {
+        return None;
+    };
+    let lengths = shape.strip_prefix('(')?.strip_suffix(')')?.trim().split_terminator(',');
+    let shape = lengths.map(|length| length.trim().parse().ok()).collect::<Option<_>>()?;
+    Some((fields.get("descr")?.text()?.into(), *is_fortran, shape))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::read::files::check_total_size;
 
     fn problem(description: &str, shape: &str, data: &[u8]) -> String {
         let header = format!("{{'descr': {description}, 'fortran_order': False, 'shape': {shape}, }}\n");
         let file = [MAGIC, &[1, 0, header.len() as u8, 0], header.as_bytes(), data].concat();
-        parse(&file).err().expect("it is refused")
+        parse(&file).and_then(|item| check_total_size(&file, &[(String::new(), item)])).unwrap_err()
     }
 
     #[test]
@@ -81,7 +86,7 @@ mod tests {
 
     #[test]
     fn shape_beyond_any_memory() {
-        assert!(problem("'<f4'", "(1000000000, 1000000)", &[]).contains("2^40"));
+        assert!(problem("'<f4'", "(4294967296, 4294967296)", &[]).contains("2^48"));
     }
 
     #[test]

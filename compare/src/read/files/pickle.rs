@@ -9,6 +9,9 @@ use foldhash::HashMap;
 
 use super::Parsed;
 
+/// One byte can make an object. A tensor takes about ten.
+const MAX_OBJECTS: usize = 1 << 23;
+
 #[derive(Clone, Copy)]
 pub struct Id(usize);
 
@@ -25,15 +28,20 @@ pub enum Object<'a> {
     Sequence(Vec<Id>),
     /// Keys and values in turn.
     Dict(Vec<Id>),
-    /// What calling `callee` would give. `items` are its keys and values in turn, if it is a mapping.
-    Call {
-        callee: Id,
-        arguments: Id,
-        state: Option<Id>,
-        items: Vec<Id>,
-    },
+    Call(Box<Call>),
     /// Something kept outside the pickle, as torch's storages are.
     Persistent(Id),
+}
+
+/// What calling `callee` would give.
+pub struct Call {
+    pub callee: Id,
+    pub arguments: Id,
+    pub state: Option<Id>,
+    /// Keys and values in turn, if it is a mapping.
+    pub items: Vec<Id>,
+    /// If it is a kind of list.
+    pub elements: Vec<Id>,
 }
 
 pub struct Pickle<'a> {
@@ -48,6 +56,9 @@ impl<'a> Pickle<'a> {
         loop {
             let position = bytes.len() - machine.rest.len();
             let corrupt = || format!("its pickle is cut short, corrupt or of protocol 0 or 1, at byte {position}");
+            if machine.objects.len() > MAX_OBJECTS {
+                return Err(format!("its pickle has more objects than the limit of {MAX_OBJECTS}"));
+            }
             match machine.array().ok_or_else(corrupt)? {
                 [b'.'] => return Ok(Self { root: machine.stack.pop().ok_or_else(corrupt)?, objects: machine.objects }),
                 [opcode] => machine.step(opcode).ok_or_else(corrupt)?,
@@ -114,8 +125,8 @@ impl<'a> Machine<'a> {
             b'e' | b'u' | 0x90 => self.pop_to_mark().and_then(|items| self.extend(opcode == b'u', items))?,
             b'b' => {
                 let built = self.stack.pop()?;
-                if let Object::Call { state, .. } = &mut self.objects[self.stack.last()?.0] {
-                    *state = Some(built);
+                if let Object::Call(call) = &mut self.objects[self.stack.last()?.0] {
+                    call.state = Some(built);
                 }
             }
             _ => {
@@ -155,7 +166,8 @@ impl<'a> Machine<'a> {
             },
             b'R' | 0x81 | 0x92 => {
                 let parts = self.pop(if opcode == 0x92 { 3 } else { 2 })?;
-                Object::Call { callee: parts[0], arguments: parts[1], state: None, items: Vec::new() }
+                let (items, elements) = Default::default();
+                Object::Call(Box::new(Call { callee: parts[0], arguments: parts[1], state: None, items, elements }))
             }
             b'Q' => Object::Persistent(self.stack.pop()?),
             _ => return None,
@@ -164,11 +176,9 @@ impl<'a> Machine<'a> {
 
     fn extend(&mut self, are_pairs: bool, more: Vec<Id>) -> Option<()> {
         match (&mut self.objects[self.stack.last()?.0], are_pairs) {
-            (Object::Sequence(items), false) | (Object::Dict(items) | Object::Call { items, .. }, true) => {
-                items.extend(more);
-            }
-            // A subclass of list, which is reported as not opened.
-            (Object::Call { .. }, false) => {}
+            (Object::Sequence(items), false) | (Object::Dict(items), true) => items.extend(more),
+            (Object::Call(call), true) => call.items.extend(more),
+            (Object::Call(call), false) => call.elements.extend(more),
             _ => return None,
         }
         Some(())
@@ -227,7 +237,8 @@ mod tests {
     #[test]
     fn call_is_only_written_down() {
         let pickle = Pickle::parse(b"\x80\x02cbuiltins\nprint\nJ\xfe\xff\xff\xff\x85R.").unwrap();
-        let Object::Call { callee, arguments, .. } = pickle[pickle.root] else { panic!("it is a call") };
+        let Object::Call(call) = &pickle[pickle.root] else { panic!("it is a call") };
+        let Call { callee, arguments, .. } = **call;
         assert_eq!(pickle.global(callee), Some(("builtins", "print")));
         assert!(matches!(pickle[pickle.sequence(arguments).unwrap()[0]], Object::Int(-2)));
     }

@@ -1,30 +1,10 @@
 //! `.safetensors`.
 
-use safetensors::{Dtype, SafeTensors};
+use safetensors::SafeTensors;
 use tensortap_format::DType;
 
 use super::{Item, Layout, Parsed};
 use crate::model::Datum;
-
-/// The types that both have.
-pub const DTYPES: [(DType, Dtype); 16] = [
-    (DType::Bool, Dtype::BOOL),
-    (DType::U8, Dtype::U8),
-    (DType::I8, Dtype::I8),
-    (DType::U16, Dtype::U16),
-    (DType::I16, Dtype::I16),
-    (DType::U32, Dtype::U32),
-    (DType::I32, Dtype::I32),
-    (DType::U64, Dtype::U64),
-    (DType::I64, Dtype::I64),
-    (DType::F8E4M3, Dtype::F8_E4M3),
-    (DType::F8E5M2, Dtype::F8_E5M2),
-    (DType::F16, Dtype::F16),
-    (DType::BF16, Dtype::BF16),
-    (DType::F32, Dtype::F32),
-    (DType::F64, Dtype::F64),
-    (DType::Complex64, Dtype::C64),
-];
 
 pub(super) fn parse(bytes: &[u8]) -> Parsed<Vec<(String, Item)>> {
     let (header_length, metadata) =
@@ -33,14 +13,15 @@ pub(super) fn parse(bytes: &[u8]) -> Parsed<Vec<(String, Item)>> {
     let mut tensors: Vec<_> = metadata.tensors().into_iter().collect();
     tensors.sort_by(|(a, a_info), (b, b_info)| (a_info.data_offsets, a).cmp(&(b_info.data_offsets, b)));
     let items = tensors.into_iter().map(|(name, info)| {
-        let item = match DTYPES.iter().find(|(_, theirs)| *theirs == info.dtype) {
-            Some(&(dtype, _)) => Item::Tensor(Layout {
+        let theirs = info.dtype.to_string();
+        let item = match DType::ALL.into_iter().find(|dtype| dtype.safetensors_name() == Some(&theirs)) {
+            Some(dtype) => Item::Tensor(Layout {
                 dtype,
                 shape: info.shape.iter().map(|&length| length as u64).collect(),
                 offset: (data_start + info.data_offsets.0) as u64,
                 strides: None,
             }),
-            None => Item::Other(Datum::Unreadable(format!("its type is {}", info.dtype).into())),
+            None => Item::Other(Datum::Unreadable(format!("its type is {theirs}").into())),
         };
         (name, item)
     });

@@ -7,7 +7,7 @@ use std::ops::Range;
 use tensortap_format::DType;
 use zip::{CompressionMethod, ZipArchive};
 
-use super::pickle::{Id, Object, Pickle};
+use super::pickle::{Call, Id, Object, Pickle};
 use super::{Item, Layout, Parsed};
 use crate::model::Datum;
 
@@ -27,9 +27,16 @@ pub const STORAGES: [(DType, &str); 12] = [
     (DType::Complex128, "ComplexDoubleStorage"),
 ];
 
+/// Their first argument is the tensor. The last is for devices whose memory torch cannot save directly.
+const WRAPPERS: [&str; 3] =
+    ["_rebuild_parameter", "_rebuild_parameter_with_state", "_rebuild_device_tensor_from_cpu_tensor"];
+
 const MAX_NESTING: usize = 128;
-/// Sharing lets a short pickle describe an endless tree. Each visit costs one more than its name's length.
-const BUDGET_PER_PICKLE_BYTE: usize = 256;
+/// Sharing lets a short pickle describe an endless tree. The walk is charged about the bytes that it takes up.
+const BUDGET_PER_PICKLE_BYTE: usize = 512;
+const MIN_BUDGET: usize = 1 << 20;
+const MAX_BUDGET: usize = 2 << 30;
+const COST_OF_A_VISIT: usize = size_of::<(String, Item)>();
 
 /// With or without `torch.` in front.
 pub fn dtype_named(name: &str) -> Option<DType> {
@@ -43,7 +50,8 @@ pub(super) fn parse(bytes: &[u8], unopened: &mut BTreeSet<String>) -> Parsed<Vec
         return Err("it was written on a big-endian machine".into());
     }
     let program = &bytes[archive.member("data.pkl")?];
-    let (pickle, budget) = (Pickle::parse(program)?, program.len() * BUDGET_PER_PICKLE_BYTE);
+    let (pickle, budget) =
+        (Pickle::parse(program)?, (program.len() * BUDGET_PER_PICKLE_BYTE).clamp(MIN_BUDGET, MAX_BUDGET));
     let mut walk = Walk { archive, pickle: &pickle, items: Vec::new(), unopened, budget };
     walk.visit(pickle.root, "", 0)?;
     Ok(walk.items)
@@ -90,31 +98,33 @@ struct Walk<'a> {
 
 impl Walk<'_> {
     fn visit(&mut self, id: Id, name: &str, depth: usize) -> Parsed<()> {
-        let budget = self.budget.checked_sub(1 + name.len()).filter(|_| depth < MAX_NESTING);
-        self.budget = budget.ok_or("its containers hold themselves, or are nested or repeated without measure")?;
+        if depth == MAX_NESTING {
+            return Err(format!("its containers hold themselves, or nest more than {MAX_NESTING} deep"));
+        }
+        self.spend(COST_OF_A_VISIT + name.len())?;
         let pickle = self.pickle;
         let datum = match &pickle[id] {
             Object::None | Object::Global(..) => return Ok(()),
             Object::Bool(value) => Datum::Bool(*value),
             Object::Int(value) => Datum::Int(*value),
             Object::Float(value) => Datum::Float(*value),
-            Object::Text(text) => {
-                self.budget = self.budget.saturating_sub(text.len());
-                Datum::Text((*text).into())
-            }
+            Object::Text(text) => self.spend(text.len()).map(|()| Datum::Text((*text).into()))?,
             Object::Persistent(_) => Datum::Unreadable("it is a bare storage".into()),
-            Object::Sequence(items) => {
-                let mut numbered = items.iter().enumerate();
-                return numbered.try_for_each(|(position, &item)| self.visit(item, &nested(name, position), depth + 1));
-            }
+            Object::Sequence(items) => return self.visit_elements(items, name, depth),
             Object::Dict(items) => return self.visit_pairs(items, name, depth),
-            Object::Call { callee, arguments, state, items } => {
-                self.visit_pairs(items, name, depth)?;
-                return self.visit_call(*callee, *arguments, *state, name, depth);
-            }
+            Object::Call(call) => return self.visit_call(call, name, depth),
         };
         self.items.push((name.into(), Item::Other(datum)));
         Ok(())
+    }
+
+    fn spend(&mut self, cost: usize) -> Parsed<()> {
+        self.budget = self.budget.checked_sub(cost).ok_or("its containers are repeated beyond the limit")?;
+        Ok(())
+    }
+
+    fn visit_elements(&mut self, items: &[Id], name: &str, depth: usize) -> Parsed<()> {
+        items.iter().enumerate().try_for_each(|(position, &item)| self.visit(item, &nested(name, position), depth + 1))
     }
 
     fn visit_pairs(&mut self, items: &[Id], name: &str, depth: usize) -> Parsed<()> {
@@ -128,16 +138,21 @@ impl Walk<'_> {
         })
     }
 
-    fn visit_call(&mut self, callee: Id, arguments: Id, state: Option<Id>, name: &str, depth: usize) -> Parsed<()> {
+    fn visit_call(&mut self, call: &Call, name: &str, depth: usize) -> Parsed<()> {
+        self.visit_pairs(&call.items, name, depth)?;
+        self.visit_elements(&call.elements, name, depth)?;
         let pickle = self.pickle;
-        let (mut callee, mut arguments) = (pickle.global(callee), pickle.sequence(arguments).unwrap_or_default());
+        let mut callee = pickle.global(call.callee);
+        let mut arguments = pickle.sequence(call.arguments).unwrap_or_default();
         // A subclass of Tensor wraps the call that a plain tensor would make.
         if let (Some((_, "_rebuild_from_type_v2")), &[inner, _, inner_arguments, ..]) = (callee, arguments) {
             (callee, arguments) = (pickle.global(inner), pickle.sequence(inner_arguments).unwrap_or_default());
         }
-        let item = match (callee.unwrap_or(("builtins", "object")), arguments) {
+        let callee = callee.unwrap_or(("builtins", "object"));
+        self.spend(callee.0.len() + callee.1.len() + arguments.len())?;
+        let item = match (callee, arguments) {
             (("collections", "OrderedDict" | "defaultdict"), _) => return Ok(()),
-            ((_, "_rebuild_parameter" | "_rebuild_parameter_with_state"), &[tensor, ..]) => {
+            ((_, wrapper), &[tensor, ..]) if WRAPPERS.contains(&wrapper) => {
                 return self.visit(tensor, name, depth + 1);
             }
             ((_, "_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3" | "_rebuild_npu_tensor"), _) => {
@@ -147,20 +162,31 @@ impl Walk<'_> {
                 unreadable(format!("only {module}.{function} could rebuild it"))
             }
             ((module, class), _) => {
-                self.budget = self.budget.saturating_sub(module.len() + class.len());
                 self.unopened.insert(format!("{module}.{class}"));
                 // Its attributes may hold tensors, as a whole pickled model's do.
-                return state.map_or(Ok(()), |state| self.visit(state, name, depth + 1));
+                return match call.state {
+                    Some(state) => self.visit(state, name, depth + 1),
+                    None => self.visit_tensors_in(arguments, name, depth),
+                };
             }
         };
         self.items.push((name.into(), item));
         Ok(())
     }
 
+    /// A named tuple's fields are the arguments of its class. So is a `torch.device`'s name, which is no result.
+    fn visit_tensors_in(&mut self, arguments: &[Id], name: &str, depth: usize) -> Parsed<()> {
+        let known = self.items.len();
+        self.visit_elements(arguments, name, depth)?;
+        let is_tensor = |item: &Item| matches!(item, Item::Tensor(_) | Item::Other(Datum::Unreadable(_)));
+        self.items.extract_if(known.., |(_, item)| !is_tensor(item)).for_each(drop);
+        Ok(())
+    }
+
     fn tensor(&mut self, arguments: &[Id]) -> Parsed<Item> {
         let pickle = self.pickle;
         let described = Described::of(pickle, arguments).ok_or("a tensor's description is corrupt")?;
-        self.budget = self.budget.saturating_sub(described.shape.len() + described.strides.len());
+        self.spend(size_of::<u64>() * (described.shape.len() + described.strides.len()) + described.key.len())?;
         let extras = arguments.get(6..).unwrap_or_default();
         let dtype = match extras.first().and_then(|&dtype| pickle.global(dtype)) {
             Some((_, name)) => dtype_named(name).ok_or(name),
@@ -170,7 +196,7 @@ impl Walk<'_> {
         };
         let dtype = match dtype {
             Ok(dtype) => dtype,
-            Err(name) => return Ok(unreadable(format!("its type is {name}"))),
+            Err(name) => return self.spend(name.len()).map(|()| unreadable(format!("its type is {name}"))),
         };
         if extras.iter().any(|&extra| matches!(&pickle[extra], Object::Dict(flags) if !flags.is_empty())) {
             return Ok(unreadable("it is a conjugated or negated view".into()));
@@ -279,6 +305,6 @@ mod tests {
     #[test]
     fn sharing_that_doubles_at_each_level() {
         let pickle = [b"N", &b"q\x00h\x00\x86".repeat(60)[..], b"."].concat();
-        assert!(problem(&archive(&pickle)).contains("without measure"));
+        assert!(problem(&archive(&pickle)).contains("repeated beyond the limit"));
     }
 }

@@ -11,6 +11,7 @@ use super::json::{self, items, member, members};
 use super::leaf::Leaves;
 use super::name;
 use crate::model::{Datum, Text, Trace};
+use crate::read::limits::MAX_NAME_BYTES;
 use crate::{Error, Result};
 
 pub struct Entry {
@@ -48,7 +49,10 @@ pub fn read(path: &Path, trace: &mut Trace) -> Result<Vec<Entry>> {
         Ok(()) => {}
     }
     if let Some(name) = reader.first_corrupt {
-        trace.add_damage(Error::malformed(path, format!("its entry {name} is corrupt")));
+        trace.add_damage(Error::malformed(
+            path,
+            format!("its entry {name:.MAX_NAME_BYTES$} is corrupt, or has a name of more than {MAX_NAME_BYTES} bytes"),
+        ));
     }
     // The file has no mark of completion, but a call that never returned shows that the run died in it.
     if let Some(last) = reader.entries.last().filter(|_| reader.last_is_unfinished && reader.has_outputs) {
@@ -72,6 +76,10 @@ struct Reader {
 
 impl Reader {
     fn add(&mut self, name: &str, body: &JsonValue) {
+        if name.len() > MAX_NAME_BYTES {
+            self.first_corrupt.get_or_insert_with(|| name.into());
+            return;
+        }
         let (call, section) = name::parse(name);
         self.is_corrupt = call.kind != Kind::Saved && !matches!(body, JsonValue::Object(_));
         if call.kind == Kind::Saved {
@@ -105,6 +113,10 @@ impl Reader {
 
     /// The parser bounds the depth of this recursion.
     fn flatten(&mut self, role: Role, slot: &mut String, value: &JsonValue) {
+        if slot.len() > MAX_NAME_BYTES {
+            self.is_corrupt = true;
+            return;
+        }
         if Leaves::is_container(value) {
             slot.push('.');
             return self.flatten_inside(role, slot, value);

@@ -5,6 +5,7 @@ use std::path::Path;
 use jiter::{Jiter, JiterError, JsonValue};
 
 use crate::model::{StoredFile, Trace};
+use crate::read::folders::{keep_within, parent};
 use crate::{Error, Result};
 
 pub type Parsed = std::result::Result<(), JiterError>;
@@ -21,7 +22,7 @@ pub fn for_each_in_file(path: &Path, visit: impl FnMut(&str, &mut Jiter) -> Pars
 /// The same for a file that a whole dump may lack.
 pub fn for_each_in_optional_file(path: &Path, trace: &mut Trace, visit: impl FnMut(&str, &mut Jiter) -> Parsed) {
     if path.is_file()
-        && let Err(error) = for_each_in_file(path, visit)
+        && let Err(error) = keep_within(parent(path), path).and_then(|()| for_each_in_file(path, visit))
     {
         trace.add_damage(error);
     }

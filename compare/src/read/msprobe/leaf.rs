@@ -5,15 +5,13 @@ use std::sync::Arc;
 use foldhash::{HashMap, HashSet};
 use jiter::JsonValue;
 use tensortap_format::entry::{Checksum, Content};
-use tensortap_format::summary::Summary;
 use tensortap_format::{DType, Shape};
 
 use super::json::{self, member, spelled};
 use crate::model::{Datum, Numbers, Tensor, Text};
 use crate::read::files::torch::dtype_named;
-
-/// Max, min, mean and norm over all elements; `None` where msprobe computed none.
-type Statistics = [Option<f64>; 4];
+use crate::read::limits::check_shape;
+use crate::read::statistics::summary;
 
 /// All that the file says of a tensor's numbers, with the statistics as bits.
 type Description = (DType, Shape, [Option<u64>; 4], Option<Checksum>);
@@ -68,6 +66,9 @@ impl Leaves {
         let length =
             |value: &JsonValue| if let JsonValue::Int(length) = *value { length.try_into().ok() } else { None };
         let shape: Shape = lengths.iter().map(length).collect::<Option<_>>()?;
+        if let Err(why) = check_shape(&shape) {
+            return Some(Datum::Unreadable(self.intern(&why)));
+        }
         let Some(dtype) = dtype_named(dtype) else {
             return Some(Datum::Unreadable(self.intern(&format!("its type is {dtype}"))));
         };
@@ -110,22 +111,5 @@ fn checksum(value: &JsonValue) -> Option<Checksum> {
         Some((digits, None)) if digits.len() == 8 => u32::from_str_radix(digits, 16).ok().map(Checksum::Crc32),
         // In `xor` mode, a tensor of no dimensions has its value here.
         _ => number(value).map(|number| Checksum::Xor(number.to_bits())),
-    }
-}
-
-/// A count is 1 for "at least one". A statistic that NaN, Inf or an overflow spoiled is unknown.
-fn summary([max, min, mean, norm]: Statistics) -> Summary {
-    let finite = |number: Option<f64>| number.filter(|number| number.is_finite()).unwrap_or(f64::NAN);
-    Summary {
-        min: finite(min),
-        max: finite(max),
-        mean: finite(mean),
-        // That of a tensor of no dimensions is written with its sign.
-        norm: finite(norm).abs(),
-        nan: [max, min].into_iter().flatten().any(f64::is_nan).into(),
-        pos_inf: (max == Some(f64::INFINITY)).into(),
-        neg_inf: (min == Some(f64::NEG_INFINITY)).into(),
-        hash: None,
-        sketch: None,
     }
 }

@@ -14,7 +14,7 @@ mod timeline;
 
 use std::path::{Path, PathBuf};
 
-use super::{parsed_ancestor, ranks};
+use super::{folders, parsed_ancestor, ranks};
 use crate::Result;
 use crate::model::Trace;
 use parents::Parents;
@@ -32,7 +32,7 @@ pub fn read(file: &Path) -> Result<Trace> {
     trace.header.writer_version = "msprobe".into();
     trace.header.pid = parsed_ancestor(file, 1, ranks::process_number).unwrap_or(0);
     let mut entries = entries::read(file, &mut trace)?;
-    tensors::load(&file.with_file_name("dump_tensor_data"), &mut entries, &mut trace);
+    tensors::load(folders::parent(file), &mut entries, &mut trace);
     let stacks = stacks::read(&file.with_file_name("stack.json"), &mut trace);
     let parents = Parents::read(&file.with_file_name("construct.json"), &entries, &mut trace);
     timeline::build(&entries, &parents, &stacks, &mut trace);

@@ -7,6 +7,7 @@ use jiter::JsonValue;
 
 use super::json::{self, items};
 use crate::model::{Frame, Stack, Trace};
+use crate::read::limits::MAX_FRAMES;
 
 pub type Stacks = HashMap<Box<str>, Stack>;
 
@@ -56,7 +57,7 @@ impl Tree {
     fn stack(&mut self, innermost_first: &[JsonValue]) -> Stack {
         self.callees.resize_with(self.callees.len().max(1), HashMap::default);
         let (mut number, mut stack) = (0, Stack::default());
-        for text in innermost_first.iter().rev().filter_map(json::text) {
+        for text in innermost_first.iter().take(MAX_FRAMES).rev().filter_map(json::text) {
             (number, stack) = self.callees[number].get(text).cloned().unwrap_or_else(|| {
                 let new = (self.callees.len(), Stack::new(frame(text), stack));
                 self.callees[number].insert(text.into(), new.clone());

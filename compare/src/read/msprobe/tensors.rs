@@ -1,5 +1,6 @@
 //! Replacing the four statistics of each tensor that has a file with the file's own numbers.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -8,49 +9,50 @@ use rayon::prelude::*;
 
 use super::entries::Entry;
 use crate::model::{Datum, Numbers, Trace};
-use crate::read::files::{self, Item, TensorFile};
+use crate::read::failures::Failures;
+use crate::read::files;
 use crate::{Error, Result};
 
+const FOLDER: &str = "dump_tensor_data";
+
 /// A tensor whose file cannot be read keeps its statistics.
-pub fn load(folder: &Path, entries: &mut [Entry], trace: &mut Trace) {
+pub fn load(process: &Path, entries: &mut [Entry], trace: &mut Trace) {
     let leaves = entries.iter_mut().flat_map(|entry| &mut entry.leaves);
     let with_files = leaves.filter_map(|leaf| match &mut leaf.datum {
         Datum::Tensor(tensor) => Some((leaf.file.as_deref()?, &mut tensor.numbers)),
         _ => None,
     });
     let with_files: Vec<_> = with_files.collect();
-    let loaded: Vec<_> = with_files.par_iter().map(|(name, described)| read(folder, name, described)).collect();
+    let names: BTreeSet<_> = with_files.iter().map(|(name, _)| *name).collect();
+    let loaded: HashMap<_, _> = names.into_par_iter().map(|name| (name, read(process, name))).collect();
 
-    let (mut distinct, mut failures) = (HashMap::default(), Vec::new());
-    for ((_, numbers), loaded) in with_files.into_iter().zip(loaded) {
-        match loaded {
+    let (mut distinct, mut failures) = (HashMap::default(), Failures::default());
+    for (name, numbers) in with_files {
+        let described = &numbers.content;
+        match &loaded[name] {
             // msprobe writes a tensor again for each call that touches it. One of the files will do.
-            Ok(loaded) => {
-                let content = &loaded.content;
+            Ok(found) if found.content.shape == described.shape => {
+                let mut content = found.content.clone();
+                content.checksum = described.checksum;
                 let key = (content.dtype, content.shape.clone(), content.summary.hash, content.summary.norm.to_bits());
-                *numbers = distinct.entry(key).or_insert(loaded).clone();
+                let new = || Arc::new(Numbers { content, stored: found.stored.clone() });
+                *numbers = distinct.entry(key).or_insert_with(new).clone();
             }
-            Err(error) => failures.push(error),
+            Ok(found) => {
+                let (found, expected) = (&found.content.shape[..], &described.shape[..]);
+                let problem = format!("its shape is {found:?}, and its entry says {expected:?}");
+                failures.add(Error::malformed(&process.join(FOLDER).join(name), problem));
+            }
+            Err(error) => failures.add(error),
         }
     }
-    match &failures[..] {
-        [] => {}
-        [only] => trace.add_damage(only),
-        [first, more @ ..] => trace.add_damage(format!("{first}; {} more tensor files cannot be read", more.len())),
-    }
+    failures.report(trace);
 }
 
-fn read(folder: &Path, name: &str, described: &Numbers) -> Result<Arc<Numbers>> {
-    let path = files::named_in(folder, name)?;
-    let file = TensorFile::open(&path)?;
-    let [(_, Item::Tensor(layout))] = &file.items[..] else {
-        return Err(Error::malformed(&path, "it is not one plain tensor"));
-    };
-    let mut numbers = file.numbers(layout)?;
-    let (found, expected) = (&numbers.content.shape[..], &described.content.shape[..]);
-    if found != expected {
-        return Err(Error::malformed(&path, format!("its shape is {found:?}, and its entry says {expected:?}")));
+fn read(process: &Path, name: &str) -> Result<Arc<Numbers>> {
+    let path = files::named_in(&process.join(FOLDER), name)?;
+    match files::only_value(process, &path)? {
+        Datum::Tensor(tensor) => Ok(tensor.numbers),
+        _ => Err(Error::malformed(&path, "it is not one plain tensor")),
     }
-    numbers.content.checksum = described.content.checksum;
-    Ok(Arc::new(numbers))
 }

@@ -12,7 +12,7 @@ use super::name::{self, CallName};
 use super::parents::Parents;
 use super::stacks::{self, Stacks};
 use crate::model::{Call, CallIx, Trace, Value};
-use crate::read::MAX_DEPTH;
+use crate::read::limits::MAX_DEPTH;
 
 pub fn build(entries: &[Entry], parents: &Parents, stacks: &Stacks, trace: &mut Trace) {
     let named: Vec<_> = entries.iter().map(|entry| (name::parse(&entry.name), entry)).collect();
