@@ -315,4 +315,4 @@ def test_a_misspelt_rule_fails_and_no_applicable_rule_is_undetermined(cli):
 
 @pytest.mark.parametrize("rules", ["", "# nothing\n", "- a\n", "a: [1\n", "a: 1\na: 2\n", printed(config())])
 def test_bad_rules(cli, rules):
-    assert "rules are UTF-8 YAML" in cli("config_check", "-vv", log(rules, "rules"), log(config()), status=2).stderr
+    assert "rules are YAML" in cli("config_check", "-vv", log(rules, "rules"), log(config()), status=2).stderr

@@ -1,6 +1,8 @@
-"""Reads a dump with nothing but docs/format.md to go by, so that the page and the code cannot part."""
+"""Holds the code to docs/format.md, and to a dump of format version 1 that is checked in."""
 
+import json
 import os
+import shutil
 import signal
 import struct
 import zlib
@@ -10,8 +12,10 @@ import numpy
 import pytest
 import tensortap
 import torch
+from data.make_format_1 import DTYPES, content
 
 MASK = 2**64 - 1
+SAMPLE = Path(__file__).parent / "data/format_1"
 
 
 def mix(value):
@@ -66,6 +70,44 @@ def test_the_hash_the_sketch_and_the_log_are_as_specified(python):
     expected_hash = content_hash(tensor.view(torch.uint8).numpy().tobytes())
     assert int(tensortap.load("dump").records[0]["output.0"].hash, 16) == expected_hash
 
-    (content,) = (body for body in entries(Path("dump/step0/rank0/records.ttlog")) if body[0] == 3)
+    (entry,) = (body for body in entries(Path("dump/step0/rank0/records.ttlog")) if body[0] == 3)
     # The sketch is followed by two absent options.
-    assert struct.unpack("<64f", content[-258:-2]) == pytest.approx(sketch(tensor.tolist()), abs=1e-4)
+    assert struct.unpack("<64f", entry[-258:-2]) == pytest.approx(sketch(tensor.tolist()), abs=1e-4)
+
+
+def as_far_as(found, expected):
+    """Without the keys that later releases have added."""
+    if isinstance(expected, dict):
+        return {key: as_far_as(found[key], value) for key, value in expected.items()}
+    if isinstance(expected, list) and len(found) == len(expected):
+        return [as_far_as(*pair) for pair in zip(found, expected)]
+    return found
+
+
+def test_a_dump_of_version_1_opens_whole(cli):
+    cli("show", SAMPLE, status=0)
+    expected = [json.loads(line) for line in SAMPLE.with_suffix(".jsonl").read_text().splitlines()]
+    assert as_far_as(list(content(SAMPLE)), expected) == expected
+    saved = tensortap.load(SAMPLE / "step1/rank0")["each.0.debug"]
+    for name in DTYPES.split():
+        tensor = saved[f"output.0.{name}"].torch()
+        assert tensor.dtype == getattr(torch, name)
+        assert tensor.to(torch.complex128).tolist() == [0, 1, 1 if name == "bool" else 2]
+
+
+@pytest.mark.parametrize("command", [["show"], ["advisor", "-i"], ["compare", SAMPLE], ["export", "-o", "out"]])
+def test_one_log_of_a_later_version_is_refused(cli, command):
+    log = Path(shutil.copytree(SAMPLE, "dump"), "step1/rank1/records.ttlog")
+    log.write_bytes(b"TENSRTAP\x02" + log.read_bytes()[9:])
+    done = cli(*command, "dump")
+    assert done.returncode in (2, 3)
+    assert "format version 2, and this tensortap reads version 1: upgrade tensortap" in done.stdout + done.stderr
+
+
+def test_half_an_entry_before_reserved_space_is_a_kill_and_no_damage(cli):
+    log = Path(shutil.copytree(SAMPLE, "dump"), "step1/rank1/records.ttlog")
+    torn = log.read_bytes().rstrip(b"\0")[:-3]
+    log.write_bytes(torn + bytes(64))
+    assert "6 records, INCOMPLETE" in cli("show", log.parent, status=0).stdout
+    log.write_bytes(torn + b"\xff" * 64)
+    assert "fails its checksum" in cli("show", log.parent, status=2).stdout

@@ -1,5 +1,6 @@
 """Reading what other tools wrote: files of tensors, checkpoints and msprobe's dumps."""
 
+import collections
 import csv
 import json
 import os
@@ -77,6 +78,39 @@ def test_pickle_is_never_executed():
     dump = tensortap.load("x.pt")
     assert models.names(dump) == ["x"] and "mkdir" in dump.unseen[0]
     assert not Path("executed").exists()
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@pytest.mark.parametrize("protocol", [2, 4])
+@pytest.mark.parametrize("container", [Pair._make, collections.deque])
+def test_tensors_in_other_containers_are_compared(cli, container, protocol):
+    for name, last in [("a.pt", 2), ("b.pt", 3)]:
+        inner = container([torch.ones(2), torch.full((2,), last)])
+        state = {"same": torch.ones(2), "inner": inner, "device": torch.device("cpu", last), "raw": b"x"}
+        torch.save(state, name, pickle_protocol=protocol)
+    assert cli("compare", "a.pt", "b.pt", "--json", status=1).answer["culprit"]["name"] == "inner.1"
+    dump = tensortap.load("a.pt")
+    assert models.names(dump) == ["same", "inner.0", "inner.1"] and len(dump.unseen) == 3
+
+
+def test_tensor_saved_from_a_device_without_storage():
+    class OnDevice:
+        def __reduce__(self):
+            return torch._utils._rebuild_device_tensor_from_cpu_tensor, (torch.eye(2), torch.float32, "xla:0", False)
+
+    torch.save(OnDevice(), "x.pt")
+    assert torch.equal(only_value("x.pt").torch(), torch.eye(2))
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3,), (2, 0, 3)])
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+def test_npy_headers(shape, version):
+    array = np.ones(shape, "float32")
+    with Path("x.npy").open("wb") as file:
+        np.lib.format.write_array(file, array, version)
+    np.testing.assert_array_equal(only_value("x.npy").numpy(), array, strict=True)
 
 
 def test_tensor_that_cannot_be_read_is_no_pass(cli):

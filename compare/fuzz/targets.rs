@@ -58,7 +58,7 @@ pub static TARGETS: [Target; 12] = [
             "show @in",
             "compare @in @seed --no-rows",
             "export @in -o @out --format atb",
-            "llm compare -gp @seed -mp @in -mf @in -o @out",
+            "llm compare -gp @dump/step0 -mp @in -mf @in -o @out",
         ],
     ),
     target("msit_torch", &["model_tree.json", "0/root.a/output.pth", "0/root.b.0/input_0.pth"], &["show @in"]),
@@ -142,7 +142,11 @@ fn zipped(pickle: &[u8]) -> Vec<u8> {
     let mut zip = zip::ZipWriter::new(Cursor::new(Vec::new()));
     let storage = Vec::from_iter(0..=u8::MAX);
     for (name, bytes) in [("x/data.pkl", pickle), ("x/data/0", &storage), ("x/data/1", &storage)] {
-        zip.start_file(name, zip::write::SimpleFileOptions::default()).unwrap();
+        zip.start_file(
+            name,
+            zip::write::SimpleFileOptions::default().compression_method(zip::CompressionMethod::Stored),
+        )
+        .unwrap();
         zip.write_all(bytes).unwrap();
     }
     zip.finish().unwrap().into_inner()

@@ -15,7 +15,7 @@ const MAX_STATE_BYTES: usize = 256 << 20;
 
 /// Lets the search pass over nearly all other lines unread.
 static OF_INTEREST: LazyLock<bytes::Regex> = LazyLock::new(|| {
-    bytes::Regex::new(r#"step:[0-9]|iteration +[0-9]|epoch['"]:|step['"]:|%\|"#).expect("the pattern is valid")
+    bytes::Regex::new(r#"step:[0-9]|iteration[ \xa0]+[0-9]|epoch['"]:|step['"]:|%\|"#).expect("the pattern is valid")
 });
 /// The Trainer's own bar has no title.
 static BAR: LazyLock<Regex> =

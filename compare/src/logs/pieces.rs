@@ -25,7 +25,7 @@ pub struct Piece {
 
 /// A process that writes no newline has the next one's line glued on, and a progress bar redraws after `\r`.
 pub fn pieces(line: &[u8]) -> Vec<Piece> {
-    let line = String::from_utf8_lossy(line);
+    let line = text_of(line);
     let line = COLOUR.replace_all(line.trim_end_matches(['\r', '\n']), "");
     let mut pieces = Vec::new();
     let mut add = |process: &str, text: &str| {
@@ -42,6 +42,17 @@ pub fn pieces(line: &[u8]) -> Vec<Piece> {
     }
     add(process, &line[start..]);
     pieces
+}
+
+/// Bytes that are not UTF-8 stay distinct, so that two texts in GBK do not pass for one. Python escapes a no-break
+/// space, so a bare one was a space before a browser showed it.
+fn text_of(line: &[u8]) -> String {
+    let mut text = String::with_capacity(line.len());
+    for chunk in line.utf8_chunks() {
+        text += &chunk.valid().replace('\u{a0}', " ");
+        text.extend(chunk.invalid().iter().map(|&byte| char::from(byte)));
+    }
+    text
 }
 
 /// Ray prints one of several like lines, and ends it in ` [repeated 3x across cluster]`.

@@ -16,8 +16,9 @@ const MAX_OBJECTS: usize = 1 << 23;
 pub struct Id(usize);
 
 pub enum Object<'a> {
-    /// Also what holds no number that we could use, as bytes do.
     None,
+    /// They are not kept.
+    Bytes,
     Bool(bool),
     Int(i64),
     Float(f64),
@@ -139,7 +140,7 @@ impl<'a> Machine<'a> {
     }
 
     fn new_object(&mut self, opcode: u8) -> Option<Object<'a>> {
-        let text = |bytes| str::from_utf8(bytes).map_or(Object::None, Object::Text);
+        let text = |bytes| str::from_utf8(bytes).map_or(Object::Bytes, Object::Text);
         Some(match opcode {
             b'N' => Object::None,
             0x88 | 0x89 => Object::Bool(opcode == 0x88),
@@ -152,9 +153,9 @@ impl<'a> Machine<'a> {
             0x8c | b'U' => text(self.counted(1)?),
             b'X' | b'T' => text(self.counted(4)?),
             0x8d => text(self.counted(8)?),
-            b'C' => self.counted(1).map(|_| Object::None)?,
-            b'B' => self.counted(4).map(|_| Object::None)?,
-            0x8e | 0x96 => self.counted(8).map(|_| Object::None)?,
+            b'C' => self.counted(1).map(|_| Object::Bytes)?,
+            b'B' => self.counted(4).map(|_| Object::Bytes)?,
+            0x8e | 0x96 => self.counted(8).map(|_| Object::Bytes)?,
             b')' | b']' | 0x8f => Object::Sequence(Vec::new()),
             0x85..=0x87 => Object::Sequence(self.pop(usize::from(opcode - 0x84))?),
             b't' | b'l' | 0x91 => Object::Sequence(self.pop_to_mark()?),

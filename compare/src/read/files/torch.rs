@@ -105,6 +105,10 @@ impl Walk<'_> {
         let pickle = self.pickle;
         let datum = match &pickle[id] {
             Object::None | Object::Global(..) => return Ok(()),
+            Object::Bytes => {
+                self.unopened.insert("builtins.bytes".into());
+                return Ok(());
+            }
             Object::Bool(value) => Datum::Bool(*value),
             Object::Int(value) => Datum::Int(*value),
             Object::Float(value) => Datum::Float(*value),
