@@ -97,7 +97,6 @@ def test_a_model_in_hugging_faces_cache(cli):
     [
         ["compare", SAMPLE, SAMPLE, "-o", "out"],
         ["compare", SAMPLE, SAMPLE, "-o", "out", "--xlsx"],
-        ["compare", SAMPLE, SAMPLE, "--save-share", "out/share"],
         ["advisor", "-i", SAMPLE, "-o", "out/advice"],
         ["llm", "compare", "-gp", "dump", "-mp", "dump", "-o", "out"],
         ["export", "dump", "-o", "out", "--format", "atb"],

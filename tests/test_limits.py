@@ -1,4 +1,4 @@
-"""Input past each limit in docs/format.md is refused by name, under a cap on memory that it would otherwise break."""
+"""Input past each limit in docs/input.md is refused by name, under a cap on memory that it would otherwise break."""
 
 import json
 import os
@@ -45,9 +45,8 @@ def log(*entries):
     return b"TENSRTAP\x01\0\0\0" + b"".join(framed)
 
 
-def call(number, parent=0, stack=0):
-    """An operator without a name."""
-    return b"\x05" + varint(number) + varint(parent) + b"\0\x02\0\0\0\0" + varint(stack) + b"\0\0\0\x01"
+def call(number, parent=0, stack=0, name=0):
+    return b"\x05" + varint(number) + varint(parent) + bytes([0, 2, 0, name, 0, 0]) + varint(stack) + b"\0\0\0\x01"
 
 
 def tensor(shape, payload=b"\0"):
@@ -89,6 +88,13 @@ def test_endless_stack_loses_its_outer_frames(capped):
     assert len(json.loads(capped("show", "dump", "--json", status=0))["units"][0]["records"][0]["stack"]) == 4096
 
 
+def test_long_names_are_shortened_and_stay_apart(capped):
+    texts = (bytes([1, number]) + varint((1 << 20) + 1) + b"n" * (1 << 20) + b"%d" % number for number in (1, 2))
+    put(f"{UNIT}/records.ttlog", log(*texts, *(call(number + 1, name=1 + number % 2) for number in range(500)), END))
+    names = {each["name"] for each in json.loads(capped("show", "dump", "--json", status=0))["units"][0]["records"]}
+    assert len(names) == 2 and max(map(len, names)) < 1100
+
+
 @pytest.mark.parametrize(("shape", "said"), [([1] * 65, "the limit is 64"), ([2**40, 0, 2**40], "the limit is 2^48")])
 def test_shape_beyond_the_limit_is_not_read_and_is_no_pass(capped, shape, said):
     put(f"{UNIT}/records.ttlog", log(*tensor(shape), END))
@@ -124,7 +130,8 @@ def test_long_key_over_many_leaves(capped):
     assert "a name of more than 1024 bytes" in capped("show", "dump.json")
     tree = {"actor_rollout_ref": {"k" * 100_000: dict.fromkeys(map(str, range(20_000)), 0)}}
     assert "the limit is 1024" in capped("config_check", "-vv", put("run.log", repr(tree)))
-    assert "the limit is 1024" in capped("config_check", "-vv", put("rules", json.dumps(tree)), "run.log")
+    rules = json.dumps({"k" * 600: {"k" * 600: 0}})
+    assert "the limit is 1024" in capped("config_check", "-vv", put("rules", rules), "run.log")
 
 
 SHARED = b"N" + b"q\x00" + b"".join(b"(" + b"h\x00" * 200 + b"tq\x00" for _ in range(6))
@@ -186,7 +193,9 @@ def test_deep_nesting_in_text(capped):
 
 def test_yaml_aliases_that_multiply(capped):
     levels = "".join(f"k{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 9)}]\n" for n in range(10))
-    assert "x: " in capped("config_check", "-vv", put("x", f"k0: &a0 [1]\n{levels}"), "log")
+    assert "100001 > 100000" in capped("config_check", "-vv", put("x", f"k0: &a0 [1]\n{levels}"), "log")
+    long = f"a: &a {'x' * (1 << 20)}\nb: [{'*a, ' * 99}*a]\n" + "".join(f"c{n}: &c{n} [*a]\n" for n in range(900))
+    assert "too large" in capped("config_check", "-vv", put("x", long), "log")
 
 
 def test_too_many_rules(capped):

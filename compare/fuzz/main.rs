@@ -23,4 +23,6 @@ fn run_in_this_process(arguments: &[OsString]) -> bool {
     tensortap_compare::cli::main(["tensortap".into()].into_iter().chain(arguments.iter().cloned())) != ExitCode::from(2)
 }
 
-libfuzzer_sys::fuzz_target!(|input: &[u8]| _ = CHOSEN.0.run(input, &CHOSEN.1, run_in_this_process));
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    CHOSEN.0.run(input, &CHOSEN.1, run_in_this_process);
+});

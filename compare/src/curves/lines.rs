@@ -80,7 +80,8 @@ pub fn add_megatron_line(curves: &mut Curves, text: &str) -> Option<()> {
 /// A number and its digits, also inside `np.float32(...)` or `tensor(...)`.
 pub fn leading_number(text: &str) -> Option<(f64, &str)> {
     let is_wrapped = ["np.", "numpy.", "tensor("].iter().any(|wrapper| text.starts_with(wrapper));
-    let text = if is_wrapped { text.split_once('(')?.1 } else { text };
+    let is_of_a_name = |c: char| c.is_ascii_alphanumeric() || matches!(c, '.' | '_');
+    let text = if is_wrapped { text.trim_start_matches(is_of_a_name).strip_prefix('(')? } else { text };
     let length = text.find(|c: char| !c.is_ascii_alphanumeric() && !matches!(c, '.' | '+' | '-')).unwrap_or(text.len());
     let word = &text[..length];
     let digits = &word[..word.find(|c: char| c.is_ascii_alphabetic() && !matches!(c, 'e' | 'E')).unwrap_or(length)];

@@ -1,4 +1,4 @@
-//! What readers refuse, far above real use. `docs/format.md` has the table.
+//! What readers refuse, far above real use. `docs/input.md` has the table.
 
 /// It bounds the recursion of everything that walks the tree of calls.
 pub const MAX_DEPTH: usize = 512;

@@ -14,7 +14,7 @@ use tensortap_format::{Digest, TensorView};
 
 use super::failures::Failures;
 use super::folders::{keep_within, plain_file};
-use super::limits::{MAX_DEPTH, MAX_FRAMES, check_shape};
+use super::limits::{MAX_DEPTH, MAX_FRAMES, MAX_NAME_BYTES, check_shape};
 use super::packed;
 use crate::model::{Call, CallIx, Datum, Frame, Numbers, Stack, Stored, StoredFile, Tensor, Text, Trace, Value};
 use crate::{Error, Result};
@@ -105,6 +105,8 @@ struct Reader {
     folder: PathBuf,
     trace: Trace,
     texts: HashMap<TextId, Text>,
+    /// What stands for a long text where it is a name.
+    short_forms: HashMap<TextId, Text>,
     /// Each with its depth, as the calls are.
     stacks: HashMap<FrameId, (Stack, usize)>,
     /// Or why it is not read.
@@ -132,10 +134,13 @@ impl Reader {
         self.ends_in_gap = matches!(entry, Entry::Gap(_));
         match entry {
             Entry::Header(_) | Entry::End => return None,
-            Entry::Text(id, text) => _ = self.texts.insert(id, text.into()),
+            Entry::Text(id, text) => {
+                self.short_forms.extend(short_form(&text).map(|short| (id, short)));
+                self.texts.insert(id, text.into());
+            }
             Entry::Frame(id, frame) => {
                 let (file, function, code) =
-                    (self.text(frame.file)?, self.text(frame.function)?, self.text(frame.code)?);
+                    (self.name(frame.file)?, self.name(frame.function)?, self.name(frame.code)?);
                 let own = Frame { file, line: frame.line, function, code, internal: frame.internal };
                 let caller = self.stacks.get(&frame.caller).filter(|(_, depth)| *depth < MAX_FRAMES);
                 let (caller, depth) = caller.cloned().unwrap_or_default();
@@ -151,7 +156,7 @@ impl Reader {
             Entry::Values(call, values) => {
                 let (call, _) = *self.calls.get(&call)?;
                 for entry::Value { role, slot, data } in values {
-                    self.trace.add_value(Value { call, role, slot: self.text(slot)?, datum: self.datum(data)? });
+                    self.trace.add_value(Value { call, role, slot: self.name(slot)?, datum: self.datum(data)? });
                 }
             }
             Entry::Return(call, outcome) => {
@@ -170,8 +175,8 @@ impl Reader {
         let index = self.trace.add_call(Call {
             kind: call.kind,
             phase: call.phase,
-            name: self.text(call.name)?,
-            class: self.text(call.class)?,
+            name: self.name(call.name)?,
+            class: self.name(call.class)?,
             ordinal: call.ordinal,
             parent: parent.map(|(index, _)| index),
             origin: self.calls.get(&call.origin).map(|&(index, _)| index),
@@ -190,6 +195,10 @@ impl Reader {
         if id == TextId(0) { Some(Text::default()) } else { self.texts.get(&id).cloned() }
     }
 
+    fn name(&self, id: TextId) -> Option<Text> {
+        self.short_forms.get(&id).cloned().or_else(|| self.text(id))
+    }
+
     fn stack(&self, id: FrameId) -> Stack {
         self.stacks.get(&id).map(|(stack, _)| stack.clone()).unwrap_or_default()
     }
@@ -201,7 +210,7 @@ impl Reader {
                     numbers,
                     storage: traits.storage,
                     requires_grad: traits.requires_grad,
-                    layout: self.text(traits.layout)?,
+                    layout: self.name(traits.layout)?,
                 }),
                 Err(why) => Datum::Unreadable(why),
             },
@@ -245,6 +254,12 @@ fn open_segment(folder: &Path, id: SegmentId) -> Result<Segment> {
     keep_within(folder, &path)?;
     let length = path.metadata().ok().filter(|_| !is_packed).map(|metadata| metadata.len());
     Ok(Segment { file: StoredFile::new(path, is_packed), length, is_cut: false })
+}
+
+/// A name is copied into each row that has it. The digest keeps two that begin alike apart.
+fn short_form(text: &str) -> Option<Text> {
+    let start = &text[..text.floor_char_boundary(MAX_NAME_BYTES)];
+    (start.len() < text.len()).then(|| format!("{start}~{}", Digest::of_bytes(text.as_bytes())).into())
 }
 
 fn transposed_strides(content: &Content) -> Option<tensortap_format::Strides> {

@@ -10,6 +10,8 @@ use super::folders::plain_file;
 use crate::{Error, Result};
 
 const MAX_MEBIBYTES: u64 = 256;
+/// By YAML's aliases.
+const MAX_REPEATED_VALUES: usize = 100_000;
 
 /// Of a file within `folder`.
 pub fn contents(folder: &Path, path: &Path) -> Result<String> {
@@ -30,8 +32,9 @@ pub fn json<T: DeserializeOwned>(folder: &Path, path: &Path, kind: &str) -> Resu
 /// `None` if it holds only comments. `form` says what was expected.
 pub fn yaml<T: DeserializeOwned>(path: &Path, form: &str) -> Result<Option<T>> {
     let text = read_text(path).map_err(|cause| Error::malformed(path, format!("{cause}; {form}")))?;
+    let alias_limits = serde_saphyr::alias_limits! { max_total_replayed_events: MAX_REPEATED_VALUES };
     // YAML's wider booleans would turn the key `n` and the value `off` into False.
-    let options = serde_saphyr::options! { with_snippet: false, strict_booleans: true };
+    let options = serde_saphyr::options! { with_snippet: false, strict_booleans: true, alias_limits: alias_limits };
     serde_saphyr::from_str_with_options(&text, options).map_err(|error| {
         let line = quoted_line(&text, error.location().map_or(0, |location| location.line() as usize));
         let cause = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
