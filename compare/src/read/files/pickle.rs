@@ -9,12 +9,16 @@ use foldhash::HashMap;
 
 use super::Parsed;
 
+/// One byte can make an object. A tensor takes about ten.
+const MAX_OBJECTS: usize = 1 << 23;
+
 #[derive(Clone, Copy)]
 pub struct Id(usize);
 
 pub enum Object<'a> {
-    /// Also what holds no number that we could use, as bytes do.
     None,
+    /// They are not kept.
+    Bytes,
     Bool(bool),
     Int(i64),
     Float(f64),
@@ -25,15 +29,20 @@ pub enum Object<'a> {
     Sequence(Vec<Id>),
     /// Keys and values in turn.
     Dict(Vec<Id>),
-    /// What calling `callee` would give. `items` are its keys and values in turn, if it is a mapping.
-    Call {
-        callee: Id,
-        arguments: Id,
-        state: Option<Id>,
-        items: Vec<Id>,
-    },
+    Call(Box<Call>),
     /// Something kept outside the pickle, as torch's storages are.
     Persistent(Id),
+}
+
+/// What calling `callee` would give.
+pub struct Call {
+    pub callee: Id,
+    pub arguments: Id,
+    pub state: Option<Id>,
+    /// Keys and values in turn, if it is a mapping.
+    pub items: Vec<Id>,
+    /// If it is a kind of list.
+    pub elements: Vec<Id>,
 }
 
 pub struct Pickle<'a> {
@@ -48,6 +57,9 @@ impl<'a> Pickle<'a> {
         loop {
             let position = bytes.len() - machine.rest.len();
             let corrupt = || format!("its pickle is cut short, corrupt or of protocol 0 or 1, at byte {position}");
+            if machine.objects.len() > MAX_OBJECTS {
+                return Err(format!("its pickle has more objects than the limit of {MAX_OBJECTS}"));
+            }
             match machine.array().ok_or_else(corrupt)? {
                 [b'.'] => return Ok(Self { root: machine.stack.pop().ok_or_else(corrupt)?, objects: machine.objects }),
                 [opcode] => machine.step(opcode).ok_or_else(corrupt)?,
@@ -114,8 +126,8 @@ impl<'a> Machine<'a> {
             b'e' | b'u' | 0x90 => self.pop_to_mark().and_then(|items| self.extend(opcode == b'u', items))?,
             b'b' => {
                 let built = self.stack.pop()?;
-                if let Object::Call { state, .. } = &mut self.objects[self.stack.last()?.0] {
-                    *state = Some(built);
+                if let Object::Call(call) = &mut self.objects[self.stack.last()?.0] {
+                    call.state = Some(built);
                 }
             }
             _ => {
@@ -128,7 +140,7 @@ impl<'a> Machine<'a> {
     }
 
     fn new_object(&mut self, opcode: u8) -> Option<Object<'a>> {
-        let text = |bytes| str::from_utf8(bytes).map_or(Object::None, Object::Text);
+        let text = |bytes| str::from_utf8(bytes).map_or(Object::Bytes, Object::Text);
         Some(match opcode {
             b'N' => Object::None,
             0x88 | 0x89 => Object::Bool(opcode == 0x88),
@@ -141,9 +153,9 @@ impl<'a> Machine<'a> {
             0x8c | b'U' => text(self.counted(1)?),
             b'X' | b'T' => text(self.counted(4)?),
             0x8d => text(self.counted(8)?),
-            b'C' => self.counted(1).map(|_| Object::None)?,
-            b'B' => self.counted(4).map(|_| Object::None)?,
-            0x8e | 0x96 => self.counted(8).map(|_| Object::None)?,
+            b'C' => self.counted(1).map(|_| Object::Bytes)?,
+            b'B' => self.counted(4).map(|_| Object::Bytes)?,
+            0x8e | 0x96 => self.counted(8).map(|_| Object::Bytes)?,
             b')' | b']' | 0x8f => Object::Sequence(Vec::new()),
             0x85..=0x87 => Object::Sequence(self.pop(usize::from(opcode - 0x84))?),
             b't' | b'l' | 0x91 => Object::Sequence(self.pop_to_mark()?),
@@ -155,7 +167,8 @@ impl<'a> Machine<'a> {
             },
             b'R' | 0x81 | 0x92 => {
                 let parts = self.pop(if opcode == 0x92 { 3 } else { 2 })?;
-                Object::Call { callee: parts[0], arguments: parts[1], state: None, items: Vec::new() }
+                let (items, elements) = Default::default();
+                Object::Call(Box::new(Call { callee: parts[0], arguments: parts[1], state: None, items, elements }))
             }
             b'Q' => Object::Persistent(self.stack.pop()?),
             _ => return None,
@@ -164,11 +177,9 @@ impl<'a> Machine<'a> {
 
     fn extend(&mut self, are_pairs: bool, more: Vec<Id>) -> Option<()> {
         match (&mut self.objects[self.stack.last()?.0], are_pairs) {
-            (Object::Sequence(items), false) | (Object::Dict(items) | Object::Call { items, .. }, true) => {
-                items.extend(more);
-            }
-            // A subclass of list, which is reported as not opened.
-            (Object::Call { .. }, false) => {}
+            (Object::Sequence(items), false) | (Object::Dict(items), true) => items.extend(more),
+            (Object::Call(call), true) => call.items.extend(more),
+            (Object::Call(call), false) => call.elements.extend(more),
             _ => return None,
         }
         Some(())
@@ -227,7 +238,8 @@ mod tests {
     #[test]
     fn call_is_only_written_down() {
         let pickle = Pickle::parse(b"\x80\x02cbuiltins\nprint\nJ\xfe\xff\xff\xff\x85R.").unwrap();
-        let Object::Call { callee, arguments, .. } = pickle[pickle.root] else { panic!("it is a call") };
+        let Object::Call(call) = &pickle[pickle.root] else { panic!("it is a call") };
+        let Call { callee, arguments, .. } = **call;
         assert_eq!(pickle.global(callee), Some(("builtins", "print")));
         assert!(matches!(pickle[pickle.sequence(arguments).unwrap()[0]], Object::Int(-2)));
     }
