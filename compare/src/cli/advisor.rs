@@ -1,9 +1,11 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use super::next_step::tell_of_empty;
 use super::{Status, write_json};
 use crate::Result;
 use crate::advisor::{Advice, advise};
+use crate::read::collector::Contents;
 use crate::report::advice::{anomalies, write_advice};
 use crate::report::file::save;
 use crate::report::html;
@@ -58,6 +60,9 @@ pub fn run_overflow_check(OverflowFlags { input, output }: OverflowFlags, out: &
 }
 
 fn answer(advice: &Advice, input: &Input, log: &Path, out: &mut dyn Write) -> Result<Status> {
+    if !advice.missing.is_empty() && Contents::open(&input.input)?.pieces.is_empty() {
+        tell_of_empty(&input.input);
+    }
     let mut text = Vec::new();
     write_advice(&mut text, advice)?;
     if !input.json {

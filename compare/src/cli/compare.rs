@@ -1,11 +1,12 @@
 mod roots;
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use tensortap_capture::config::NumberSet;
 
 use super::msprobe::InertFlags;
+use super::next_step::tell_of_empty;
 use super::{Status, write_json};
 use crate::align::Mappings;
 use crate::align::layout::Backend;
@@ -23,7 +24,7 @@ use crate::{Error, Result};
 #[command(after_help = "Example:\n  tensortap compare dump/npu dump/gpu -o report")]
 pub struct Flags {
     /// The run under test, then the run that is known to be right. Each is a whole run, a step, a rank or a verl collector's root
-    #[arg(value_name = "TARGET GOLDEN", num_args = 0..=2)]
+    #[arg(value_names = ["TARGET", "GOLDEN"], num_args = 0..=2)]
     dumps: Vec<PathBuf>,
     /// The target, as msprobe spells it (also -tp)
     #[arg(long = "target_path", value_name = "DUMP")]
@@ -143,27 +144,37 @@ fn paths(flags: &Flags) -> Result<[&PathBuf; 2]> {
     Ok([target, golden])
 }
 
-fn compare(flags: &Flags, selection: &Selection) -> Result<(Share, Option<Page>)> {
-    let [target, golden] = paths(flags)?;
+fn mappings(flags: &Flags) -> Result<Mappings> {
     let mut mappings =
         Mappings::read(flags.data_mapping.as_deref(), flags.cell_mapping.as_deref(), flags.layer_mapping.as_deref())?;
     flags.layout_mapping.iter().try_for_each(|path| mappings.read_layouts(path))?;
     (mappings.layouts.is_forced, mappings.layouts.backend) = (flags.consistent_check, flags.backend);
+    Ok(mappings)
+}
+
+fn usual_format(flags: &Flags) -> Format {
+    if flags.xlsx { Format::Xlsx { rows_per_sheet: flags.sheet_rows } } else { Format::Csv }
+}
+
+fn not_atb(path: &Path) -> Error {
+    Error::malformed(path, "it holds no ATB dump, which -m atb asks for. Leave that flag out")
+}
+
+fn compare(flags: &Flags, selection: &Selection) -> Result<(Share, Option<Page>)> {
+    let ([target, golden], mappings) = (paths(flags)?, mappings(flags)?);
     let dumps = [&Dump::open(target)?, &Dump::open(golden)?];
+    let noise = flags.noise.as_deref().map(Dump::open).transpose()?;
+    dumps.into_iter().chain(&noise).filter(|dump| dump.units.is_empty()).for_each(|dump| tell_of_empty(&dump.path));
     let format = match (flags.inert.mode == "atb", dumps.iter().find(|dump| !dump.is_atb())) {
         (true, None) => Format::Atb(Report::Msprobe),
-        (true, Some(other)) => {
-            return Err(Error::malformed(&other.path, "it holds no ATB dump, which -m atb asks for"));
-        }
-        (false, _) if flags.xlsx => Format::Xlsx { rows_per_sheet: flags.sheet_rows },
-        (false, _) => Format::Csv,
+        (true, Some(other)) => return Err(not_atb(&other.path)),
+        (false, _) => usual_format(flags),
     };
     let mut sheets = Sheets::new(&flags.output, (!flags.no_rows).then_some(format), flags.logs_tensors)?;
     if flags.save_share.is_none() {
         sheets.add_page(dumps);
     }
     let replays_earlier_steps = flags.save_share.is_some();
-    let noise = flags.noise.as_deref().map(Dump::open).transpose()?;
     Comparison { dumps, noise: noise.as_ref(), mappings: &mappings, selection, replays_earlier_steps, sheets: &sheets }
         .run()
         .map(|share| (share, sheets.page))

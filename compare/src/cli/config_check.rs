@@ -21,7 +21,7 @@ pub struct Flags {
     /// Also -vv. `[RULES.yaml] LOG`: hold a log's last config against your rules, or else the built-in ones
     #[arg(long, group = "job", num_args = 1..=2, action = clap::ArgAction::Set, value_name = "FILE")]
     verl_verify: Vec<PathBuf>,
-    /// [default: verl_param_compare_result or verl_param_verify_result]
+    /// The folder for the CSV and the configs [default: verl_param_compare_result or verl_param_verify_result]
     #[arg(short, long, alias = "output_path", value_name = "DIR")]
     output: Option<PathBuf>,
     /// Print the answer as one JSON object

@@ -1,7 +1,8 @@
 //! `tensortap dump` becomes the command that it is given, so signals and the exit status are that command's own.
 
 use std::ffi::OsString;
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::Permissions;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -11,6 +12,7 @@ use tensortap_capture::config::{ConfigSource, Level};
 
 use super::Status;
 use super::library::{find_library, preloading};
+use super::next_step::cannot_run;
 use crate::{Error, Result};
 
 /// Python imports this at start-up, in the command and in every child that inherits its environment.
@@ -73,7 +75,7 @@ pub fn run(flags: Flags) -> Result<Status> {
     let shim = dump_path.join(".launch");
     let write_shim = || {
         std::fs::DirBuilder::new().recursive(true).mode(0o750).create(&shim)?;
-        let file = tempfile::NamedTempFile::new_in(&shim)?;
+        let file = tempfile::Builder::new().permissions(Permissions::from_mode(0o640)).tempfile_in(&shim)?;
         std::fs::write(&file, SITE_CUSTOMIZE)?;
         file.persist(shim.join("sitecustomize.py")).map(drop).map_err(|failure| failure.error)
     };
@@ -105,5 +107,5 @@ pub fn run(flags: Flags) -> Result<Status> {
         .env("TENSORTAP_LAUNCH", launch.to_string())
         .envs(seed.map(|seed| ("PYTHONHASHSEED", seed.to_string())))
         .exec();
-    Err(Error::File { path: program.into(), cause })
+    Err(cannot_run(program, cause))
 }

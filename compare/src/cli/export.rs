@@ -1,6 +1,7 @@
 use std::io::Write;
 use std::path::PathBuf;
 
+use super::next_step::tell_of_empty;
 use super::{Status, write_json};
 use crate::export::{self, Folder, Format};
 use crate::read::collector::{Contents, Piece};
@@ -19,6 +20,7 @@ pub struct Flags {
     /// The folder in which a folder for each step and rank is made
     #[arg(short, long, value_name = "DIR")]
     output: PathBuf,
+    /// What to write
     #[arg(long, value_enum, default_value = "safetensors")]
     format: Format,
     /// Print what was written as one JSON object
@@ -28,6 +30,9 @@ pub struct Flags {
 
 pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     let (dump, is_atb) = (Contents::open(&flags.dump)?, flags.format == Format::Atb);
+    if dump.pieces.is_empty() {
+        tell_of_empty(&flags.dump);
+    }
     if is_atb && !Dump::open(&flags.dump)?.is_atb() {
         return Err(Error::malformed(&flags.dump, "it holds no ATB dump. For this one, use --format msprobe or npy"));
     }

@@ -8,20 +8,21 @@ use crate::{Error, Result};
 
 const LIBRARY: &str = "libtensortap";
 
-/// Beside this binary, as cargo leaves it, or in the Python package that was installed with it.
+/// Beside this binary, as cargo leaves it, in the Python package that came with it, or where `make install` puts it.
 pub fn find_library() -> Result<PathBuf> {
     let binary = env::current_exe().map_err(Error::at(Path::new("/proc/self/exe")))?;
     let (beside, prefix) = (binary.with_file_name(""), binary.with_file_name(".."));
     let pythons = ["lib", "lib64"].into_iter().flat_map(|lib| entries(&prefix.join(lib), "python"));
     let packages = pythons.flat_map(|python| ["site-packages", "dist-packages"].map(|folder| python.join(folder)));
-    let folders = [beside].into_iter().chain(packages.chain([prefix.clone()]).map(|folder| folder.join("tensortap")));
+    let packages = packages.chain([prefix.clone()]).map(|folder| folder.join("tensortap"));
+    let folders = [beside].into_iter().chain(packages).chain([prefix.join("lib")]);
     let mut candidates = folders.flat_map(|folder| entries(&folder, LIBRARY)).filter(|path| {
         // The wheel puts Python's own suffix on the name.
         path.extension().is_some_and(|end| end == "so") && path.file_prefix().is_some_and(|start| start == LIBRARY)
     });
     candidates.find_map(|path| path.canonicalize().ok()).ok_or_else(|| {
         let binary = binary.display();
-        Error::Usage(format!("{LIBRARY}.so was not found; put it beside {binary}, or install the package again"))
+        Error::Usage(format!("{LIBRARY}.so was not found. `cargo install` leaves it out: use `make install` or the wheel, or put it beside {binary}"))
     })
 }
 

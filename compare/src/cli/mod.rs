@@ -1,7 +1,9 @@
 //! The command line. Each command has a file with its flags and what it does.
 
 mod advisor;
+mod arguments;
 mod compare;
+mod completions;
 mod config_check;
 mod curves;
 mod dump;
@@ -10,6 +12,7 @@ mod key_data;
 mod library;
 mod llm;
 mod msprobe;
+mod next_step;
 mod serve;
 mod show;
 
@@ -19,15 +22,18 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+use crate::Result;
 use crate::report::terminal::plain;
-use crate::{Error, Result};
 
 /// A numerical debugger for LLM training and inference.
 #[derive(Parser)]
 #[command(
     name = "tensortap",
     version,
-    after_help = "Exit status: 0 nothing found, 1 something found, 2 error, 3 too little data to say."
+    after_help = "Example:\n  tensortap dump -o dump/golden --seed 0 --step 0-2 -- python train.py\n  \
+        tensortap dump -o dump/target --seed 0 --step 0-2 -- python train.py --bf16\n  \
+        tensortap compare dump/target dump/golden\n\n\
+        Exit status: 0 nothing found, 1 something found, 2 error, 3 too little data to say."
 )]
 struct Cli {
     #[command(subcommand)]
@@ -51,9 +57,10 @@ enum Command {
     Curves(curves::Flags),
     Show(show::Flags),
     Export(export::Flags),
+    Completions(completions::Flags),
     #[command(hide = true)]
     Serve(serve::Flags),
-    #[command(hide = true, name = "compare_key_data")]
+    #[command(hide = true, name = "key_data")]
     KeyData(key_data::Flags),
 }
 
@@ -65,57 +72,42 @@ enum Status {
     Undetermined = 3,
 }
 
-/// msprobe's flags of one dash and several letters, which clap cannot parse.
-const SPELLINGS: &[(&str, &str)] = &[
-    ("-tp", "--target_path"),
-    ("-gp", "--golden_path"),
-    ("-fm", "--fuzzy_match"),
-    ("-dm", "--data_mapping"),
-    ("-cm", "--cell_mapping"),
-    ("-lm", "--layer_mapping"),
-    ("-am", "--api_mapping"),
-    ("-da", "--diff_analyze"),
-    ("-tensor_log", "--is_print_compare_log"),
-    ("-vc", "--verl-compare"),
-    ("-vv", "--verl-verify"),
-];
-
-pub fn main(arguments: impl Iterator<Item = OsString>) -> ExitCode {
-    let arguments: Vec<_> = respelled(arguments).collect();
-    let wants_json = arguments.iter().take_while(|argument| *argument != "--").any(|argument| argument == "--json");
+pub fn main(words: impl Iterator<Item = OsString>) -> ExitCode {
+    let words: Vec<_> = arguments::respelled(words).collect();
     let mut out = BufWriter::new(QuietPipe(io::stdout().lock()));
-    let result = match Cli::parse_from(arguments).command {
-        Command::Dump(flags) => dump::run(flags),
-        Command::Compare(flags) => compare::run(*flags, &mut out),
-        Command::Advisor(flags) => advisor::run(flags, &mut out),
-        Command::OverflowCheck(flags) => advisor::run_overflow_check(flags, &mut out),
-        Command::Llm(command) => llm::run(command, &mut out),
-        Command::ConfigCheck(flags) => config_check::run(flags, &mut out),
-        Command::Curves(flags) => curves::run(flags, &mut out),
-        Command::Show(flags) => show::run(flags, &mut out),
-        Command::Export(flags) => export::run(flags, &mut out),
-        Command::KeyData(flags) => key_data::run(flags, &mut out),
-        Command::Serve(flags) => serve::run(flags, &mut out),
-    };
-    let status = result.and_then(|status| Ok(out.flush().map(|()| status)?)).unwrap_or_else(|error: Error| {
-        _ = writeln!(io::stderr(), "tensortap: error: {}", plain(&error.to_string()));
-        if wants_json {
-            _ = write_json(&mut out, &serde_json::json!({ "error": error.to_string() }));
+    let result = arguments::parse(&words).and_then(|cli| run(cli.command, &mut out));
+    let flushed = out.flush();
+    let status = result.and_then(|status| Ok(flushed.map(|()| status)?)).unwrap_or_else(|error| {
+        let message = next_step::explained(&error);
+        tell(&format!("error: {message}"));
+        if words.iter().take_while(|word| *word != "--").any(|word| word == "--json") {
+            _ = write_json(&mut out, &serde_json::json!({ "error": message }));
         }
         Status::Error
     });
     ExitCode::from(status as u8)
 }
 
-fn respelled(arguments: impl Iterator<Item = OsString>) -> impl Iterator<Item = OsString> {
-    let mut is_ours = true;
-    arguments.map(move |argument| {
-        is_ours &= argument != "--";
-        let text = argument.to_str().filter(|_| is_ours).unwrap_or_default();
-        let (flag, value) = text.split_at(text.find('=').unwrap_or(text.len()));
-        let long = SPELLINGS.iter().chain(llm::spellings()).find(|(short, _)| *short == flag);
-        long.map(|(_, long)| format!("{long}{value}").into()).unwrap_or(argument)
-    })
+fn run(command: Command, out: &mut dyn Write) -> Result<Status> {
+    match command {
+        Command::Dump(flags) => dump::run(flags),
+        Command::Compare(flags) => compare::run(*flags, out),
+        Command::Advisor(flags) => advisor::run(flags, out),
+        Command::OverflowCheck(flags) => advisor::run_overflow_check(flags, out),
+        Command::Llm(command) => llm::run(command, out),
+        Command::ConfigCheck(flags) => config_check::run(flags, out),
+        Command::Curves(flags) => curves::run(flags, out),
+        Command::Show(flags) => show::run(flags, out),
+        Command::Export(flags) => export::run(flags, out),
+        Command::Completions(flags) => completions::run(flags, out),
+        Command::KeyData(flags) => key_data::run(flags, out),
+        Command::Serve(flags) => serve::run(flags, out),
+    }
+}
+
+/// One line on stderr, which may be closed.
+fn tell(message: &str) {
+    _ = writeln!(io::stderr(), "tensortap: {}", plain(message));
 }
 
 fn write_json(out: &mut dyn Write, value: &impl serde::Serialize) -> Result<()> {

@@ -1,8 +1,21 @@
-//! The flags of `msprobe compare` that change little or nothing here. Each is answered: as needless, or as refused.
+//! The commands and flags of msprobe that change little or nothing here. Each is answered: as needless, or as refused.
 
-use std::io::{self, Write};
-
+use super::tell;
 use crate::{Error, Result};
+
+pub const SPELLINGS: &[(&str, &str)] = &[
+    ("-tp", "--target_path"),
+    ("-gp", "--golden_path"),
+    ("-fm", "--fuzzy_match"),
+    ("-dm", "--data_mapping"),
+    ("-cm", "--cell_mapping"),
+    ("-lm", "--layer_mapping"),
+    ("-am", "--api_mapping"),
+    ("-da", "--diff_analyze"),
+    ("-tensor_log", "--is_print_compare_log"),
+    ("-vc", "--verl-compare"),
+    ("-vv", "--verl-verify"),
+];
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Accepted from msprobe")]
@@ -42,10 +55,26 @@ impl InertFlags {
             ),
         ];
         for (_, flag, why) in needless.iter().filter(|(is_given, ..)| *is_given) {
-            _ = writeln!(io::stderr(), "tensortap: {flag} is always on: {why}");
+            tell(&format!("{flag} is always on: {why}"));
         }
         Ok(())
     }
+}
+
+pub fn refuse_command(name: &str) -> Result<()> {
+    let is = |names: &[&str]| names.contains(&name);
+    refuse(&[
+        (
+            is(&["acc_check", "multi_acc_check", "api_precision_compare", "opcheck"]),
+            name,
+            "operators are not run again; dump a golden run, and use compare",
+        ),
+        (is(&["graph_visualize"]), name, "open the report.html that compare writes"),
+        (is(&["merge_result"]), name, "compare takes all ranks at once"),
+        (is(&["data2db", "parse"]), name, "use show, export or tensortap.load"),
+        (is(&["offline_dump", "install_deps"]), name, "ONNX and OM models are not captured; keep msprobe for them"),
+        (is(&["errcheck"]), name, "use llm dump, then advisor"),
+    ])
 }
 
 /// Fails at the first of these flags that is given, with its name and the reason.

@@ -3,6 +3,7 @@ use std::path::PathBuf;
 
 use foldhash::HashSet;
 
+use super::next_step::tell_of_empty;
 use super::{Status, write_json};
 use crate::Result;
 use crate::model::{Record, Trace};
@@ -32,6 +33,9 @@ pub struct Flags {
 
 pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     let dump = Contents::open(&flags.dump)?;
+    if dump.pieces.is_empty() {
+        tell_of_empty(&flags.dump);
+    }
     let pattern = flags.pattern.as_deref().unwrap_or_default().to_lowercase();
     let (mut units, mut shown_stacks) = (Vec::new(), HashSet::default());
     let (mut matched, mut damaged) = (0, false);
@@ -71,7 +75,7 @@ pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
         crate::report::terminal::write_list(out, "Notes", &dump.notes)?;
         match (dump.pieces.len(), matched, &flags.pattern) {
             (0, ..) => writeln!(out, "{} holds no recorded step", flags.dump.display())?,
-            (_, 0, Some(pattern)) => writeln!(out, "no record matches \"{pattern}\"")?,
+            (_, 0, Some(pattern)) => writeln!(out, "no record matches \"{pattern}\". '*' lists all")?,
             _ => {}
         }
     }

@@ -6,7 +6,6 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use super::Flags;
-use crate::align::Mappings;
 use crate::cli::{Status, write_json};
 use crate::collector::{RootAnswer, RootComparison};
 use crate::pipeline::Comparison;
@@ -14,7 +13,7 @@ use crate::read::Dump;
 use crate::read::collector::Root;
 use crate::read::stage::Stage;
 use crate::report::html::compare::{Page, Stages};
-use crate::report::{Format, Sheets, html, key_data, terminal};
+use crate::report::{Sheets, html, key_data, terminal};
 use crate::share::Selection;
 use crate::{Error, Result};
 
@@ -39,10 +38,11 @@ pub fn run(flags: &Flags, [target, golden]: &[Root; 2], selection: &Selection, o
     if flags.save_share.is_some() {
         return Err(Error::Usage("--save-share does not take a collector's root. Give one stage's folder".into()));
     }
+    if flags.inert.mode == "atb" {
+        return Err(super::not_atb(super::paths(flags)?[0]));
+    }
     let noise = flags.noise.as_deref().map(|path| Root::open(path)?.ok_or_else(|| not_a_root(path))).transpose()?;
-    let mappings =
-        Mappings::read(flags.data_mapping.as_deref(), flags.cell_mapping.as_deref(), flags.layer_mapping.as_deref())?;
-    let format = if flags.xlsx { Format::Xlsx { rows_per_sheet: flags.sheet_rows } } else { Format::Csv };
+    let (mappings, format) = (super::mappings(flags)?, super::usual_format(flags));
     let pages = RefCell::new(BTreeMap::new());
     let compare_layers = &|dumps: [&Dump; 2], noise: Option<&Dump>, selection: &Selection, stage: Option<Stage>| {
         let folder = flags.output.join(stage.map_or("", Stage::name));

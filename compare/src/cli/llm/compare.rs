@@ -69,8 +69,12 @@ pub struct Flags {
 pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     refuse(&flags)?;
     let dumps = [&Dump::open(&flags.my_path)?, &Dump::open(&flags.golden_path)?];
+    let noise = flags.noise.as_deref().map(Dump::open).transpose()?;
     match dumps.map(|dump| dump.path.is_file()) {
-        [true, true] => return compare_files(dumps, flags.json, out),
+        [true, true] if flags.op_mapping_file.is_some() || flags.stats => {
+            return Err(Error::Usage("-mf and -st are for folders. Leave them out to compare two files".into()));
+        }
+        [true, true] => return compare_files(dumps, noise.as_ref(), flags.json, out),
         [false, false] => {}
         _ => return Err(Error::Usage("-gp and -mp must be two folders, or two files".into())),
     }
@@ -79,15 +83,16 @@ pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     }
     let mut mappings = Mappings::default();
     match (&flags.op_mapping_file, dumps.map(Dump::is_atb)) {
-        (_, [false, false]) => return Err(not_a_dump(&flags.my_path)),
+        (_, [false, false]) => {
+            return Err(Error::Usage("-gp and -mp hold no ATB dump. For these, use tensortap compare".into()));
+        }
         (Some(_), [true, true]) => {
-            return Err(Error::Usage("-mf pairs ATB with PyTorch, and both dumps are ATB's".into()));
+            return Err(Error::Usage("-mf pairs ATB with PyTorch, and both dumps are ATB's. Leave it out".into()));
         }
         (Some(path), _) => mappings.types = TypeMapping::read(path)?,
         (None, _) => {}
     }
     let report = Report::Msit { level: flags.cmp_level, of_statistics: flags.stats };
-    let noise = flags.noise.as_deref().map(Dump::open).transpose()?;
     let mut sheets = Sheets::new(&flags.output, Some(Format::Atb(report)), false)?;
     sheets.add_page(dumps);
     let answer = compare(dumps, noise.as_ref(), &mappings, &sheets)?;
@@ -119,7 +124,7 @@ fn compare(dumps: [&Dump; 2], noise: Option<&Dump>, mappings: &Mappings, sheets:
 }
 
 /// As msit does, this prints the metrics and writes no report.
-fn compare_files(dumps: [&Dump; 2], as_json: bool, out: &mut dyn Write) -> Result<Status> {
+fn compare_files(dumps: [&Dump; 2], noise: Option<&Dump>, as_json: bool, out: &mut dyn Write) -> Result<Status> {
     let traces = [dumps[TARGET].units[0].read()?, dumps[GOLDEN].units[0].read()?];
     let ([own], [golden]) = (&traces[TARGET].values[..], &traces[GOLDEN].values[..]) else {
         return Err(Error::Usage("each file must hold one tensor. For several, use tensortap compare".into()));
@@ -129,7 +134,7 @@ fn compare_files(dumps: [&Dump; 2], as_json: bool, out: &mut dyn Write) -> Resul
         None => Difference::of_scalars(&own.datum, &golden.datum),
     };
     let (metrics, failure) = msit_metrics([own, golden], &difference);
-    let answer = compare(dumps, None, &Mappings::default(), &Sheets::new(Path::new(""), None, false)?)?;
+    let answer = compare(dumps, noise, &Mappings::default(), &Sheets::new(Path::new(""), None, false)?)?;
     if as_json {
         let mut object = serde_json::json!(answer);
         metrics.into_iter().for_each(|(name, number)| object[name] = number.into());

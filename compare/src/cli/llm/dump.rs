@@ -12,8 +12,9 @@ use jiff::{ToSpan, Zoned};
 use tensortap_atb::{Detail, Part, Request, Time};
 
 use super::child;
-use crate::cli::Status;
 use crate::cli::library::{find_library, preloading};
+use crate::cli::next_step::cannot_run;
+use crate::cli::{Status, tell};
 use crate::{Error, Result};
 
 pub const SPELLINGS: &[(&str, &str)] = &[
@@ -123,20 +124,20 @@ pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     let mut command = flags.command()?;
     command.envs(preloading(&find_library()?)?);
     request.root = create_root(&flags.output).map_err(Error::at(&flags.output))?;
-    let program = PathBuf::from(command.get_program());
+    let program = command.get_program().to_owned();
     let ended =
         serde_json::to_string(&request).map_err(|error| Error::malformed(&request.root, error)).and_then(|json| {
             command.env(Request::VARIABLE, json);
-            child::run(command).map_err(Error::at(&program))
+            child::run(command).map_err(|cause| cannot_run(&program, cause))
         });
     // Only an empty folder can be removed.
     let was_called = fs::remove_dir(&request.root).is_err();
     let code = ended?;
     let problem = if was_called { describe(&request, out)? } else { Some(NEVER_CALLED.into()) };
-    problem.iter().for_each(|problem| eprintln!("tensortap: warning: {problem}"));
+    problem.iter().for_each(|problem| _ = writeln!(io::stderr(), "tensortap: warning: {problem}"));
     if code != 0 {
         out.flush()?;
-        eprintln!("tensortap: {} ended with status {code}", program.display());
+        tell(&format!("{} ended with status {code}", program.display()));
         std::process::exit(code);
     }
     Ok(if problem.is_some() { Status::Undetermined } else { Status::NothingFound })
@@ -161,7 +162,9 @@ impl Flags {
             tensors: has(Type::Tensor) || has(Type::Stats),
             detail: match (self.only_save_desc, has(Type::Stats)) {
                 (true, true) => {
-                    return Err(Error::Usage("-sd reads no numbers, so it cannot go with --type stats".into()));
+                    return Err(Error::Usage(
+                        "-sd reads no numbers, so it cannot go with --type stats; drop one".into(),
+                    ));
                 }
                 (true, false) => Detail::Description,
                 (false, true) => Detail::Statistics,
@@ -188,7 +191,8 @@ impl Flags {
         if let Some(word) = words.iter().find(is_for_a_shell) {
             return Err(wrong(&format!("runs no shell, so {word} would not work; use --exec \"bash -c '...'\"")));
         }
-        let (program, arguments) = words.split_first().ok_or_else(|| wrong("is empty"))?;
+        let (program, arguments) =
+            words.split_first().ok_or_else(|| wrong("is empty; give the command that runs the model"))?;
         let mut command = Command::new(program);
         command.args(arguments);
         if let Some(seed) = self.set_random_seed {

@@ -11,6 +11,9 @@ use crate::Result;
 
 /// Capture and compare ATB and MindIE models, as `msit llm` does
 #[derive(clap::Subcommand)]
+#[command(after_help = "Example:\n  tensortap llm dump --exec \"bash run_pa.sh /models/llama\" -er 2,2 -o float\n  \
+    tensortap llm dump --exec \"bash run_pa.sh /models/llama-w8a8\" -er 2,2 -o w8a8\n  \
+    tensortap llm compare -gp float -mp w8a8 -o report")]
 pub enum Command {
     Dump(dump::Flags),
     Compare(compare::Flags),

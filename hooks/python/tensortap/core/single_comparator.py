@@ -17,7 +17,7 @@ class SingleComparator:
         Prints the first step, stage, key, sample and token that differ, and returns that as `first_difference`.
         `num_processes` changes nothing: every core is used.
         """
-        answer = run(["compare_key_data", "--json", f"--output={os.fspath(output_path)}", "--", dir1, dir2])
+        answer = run(["key_data", "--json", f"--output={os.fspath(output_path)}", "--", dir1, dir2])
         # Scripts written for msprobe do not look at the result.
         lines = [answer["summary"], *answer["missing"], f"every row is in {os.fspath(output_path)}"]
         print("tensortap: " + "\n  ".join(lines), file=sys.stderr)
