@@ -44,6 +44,14 @@ def gather(target: str, golden: str, flags: list[str]) -> list[bytes]:
     return [share for share in ray.get([start(node) for node in nodes]) if share]
 
 
+def merge(shares: list[bytes], flags: list[str]) -> int:
+    with tempfile.TemporaryDirectory() as scratch:
+        files = [Path(scratch, f"share{number}") for number in range(len(shares))]
+        for file, share in zip(files, shares):
+            file.write_bytes(share)
+        return subprocess.run(["tensortap", "compare", *flags, "--merge", *map(str, files)], check=False).returncode
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("target")
@@ -55,20 +63,14 @@ def main() -> int:
     options, flags = parser.parse_known_args()
     selection = [f"--{name}={vars(options)[name]}" for name in ("rank", "step") if vars(options)[name]]
 
-    ray.init(options.address, log_to_driver=False)
     try:
-        shares = gather(options.target, options.golden, flags + selection)
-    except ray.exceptions.RayError as error:
+        ray.init(options.address, log_to_driver=False)
+        if shares := gather(options.target, options.golden, flags + selection):
+            return merge(shares, selection + ["--json"] * options.json)
+    except (ray.exceptions.RayError, OSError) as error:
         # Not Python's status of 1, which would mean that a fault was found.
         parser.exit(2, f"{error}\n")
-    if not shares:
-        parser.error(f"no node holds {options.target} or {options.golden}")
-    with tempfile.TemporaryDirectory() as scratch:
-        files = [Path(scratch, f"share{number}") for number in range(len(shares))]
-        for file, share in zip(files, shares):
-            file.write_bytes(share)
-        command = ["tensortap", "compare", *selection, *["--json"] * options.json, "--merge", *map(str, files)]
-        return subprocess.run(command, check=False).returncode
+    parser.error(f"no node holds {options.target} or {options.golden}")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,9 @@
 //   c++ -std=c++17 examples/record.cpp -Iinclude -Ltarget/release -ltensortap -Wl,-rpath,"$PWD/target/release" -o record
 //   ./record dump/golden && ./record dump/target 1 && tensortap compare dump/target dump/golden
 #include <cmath>
+#include <iomanip>
 #include <iostream>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -32,7 +34,9 @@ int main(int argc, char** argv) {
     std::cerr << "usage: record DUMP [FAULTY_LAYER]\n";
     return 2;
   }
-  const tensortap::Session session(nullptr, (R"({"dump_path": ")" + std::string(argv[1]) + R"("})").c_str());
+  std::ostringstream config;
+  config << R"({"dump_path": )" << std::quoted(argv[1]) << "}";
+  const tensortap::Session session(nullptr, config.str().c_str());
   const auto model = session.scope("model");
   std::vector<float> x(kWidth, 0.5f);
   for (int index = 0; index < 3; index++) x = layer(session, index, x, argc > 2 && std::stoi(argv[2]) == index);

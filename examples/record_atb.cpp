@@ -14,7 +14,9 @@
 
 #include <cmath>
 #include <cstdlib>
+#include <iomanip>
 #include <iostream>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -77,9 +79,11 @@ int main(int argc, char** argv) {
   for (atb::Tensor* tensor : {&x, &y}) check(aclrtMalloc(&tensor->deviceData, x.dataSize, ACL_MEM_MALLOC_HUGE_FIRST));
   check(aclrtMemcpy(x.deviceData, x.dataSize, on_host.hostData, on_host.dataSize, ACL_MEMCPY_HOST_TO_DEVICE));
 
+  std::ostringstream config;
+  config << R"({"dump_path": )" << std::quoted(argv[1]) << "}";
   {
     // Closing the session waits for its copies, so it ends before the stream does.
-    const tensortap::Session session(nullptr, (R"({"dump_path": ")" + std::string(argv[1]) + R"("})").c_str());
+    const tensortap::Session session(nullptr, config.str().c_str());
     const auto model = session.scope("model");
     model.record(TENSORTAP_INPUT, "0", on_host, stream);
     for (int index = 0; index < 3; index++, std::swap(x, y)) {
