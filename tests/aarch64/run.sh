@@ -5,7 +5,6 @@ cd "$(dirname "$0")/../.."
 
 triple=aarch64-unknown-linux-gnu
 export CARGO_TARGET_DIR=$PWD/target/aarch64
-conda_rust=$CARGO_TARGET_DIR/rust
 build=$CARGO_TARGET_DIR/$triple/debug
 
 install_qemu_and_gcc() {
@@ -17,19 +16,8 @@ install_qemu_and_gcc() {
   "${as_root[@]}" apt-get install -qq --no-install-recommends qemu-user g++-aarch64-linux-gnu
 }
 
-install_rust() {
-  if [[ ! -x $conda_rust/bin/cargo ]]; then
-    [[ -d $(rustc --print target-libdir --target $triple) ]] || rustup target add $triple && return
-    echo "rustup did not add $triple, so Rust comes from conda-forge, by micromamba." >&2
-    local oldest
-    oldest=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
-    micromamba create --yes --quiet --prefix "$conda_rust" -c conda-forge "rust>=$oldest" "rust-std-$triple>=$oldest"
-  fi
-  PATH=$conda_rust/bin:$PATH
-}
-
 install_qemu_and_gcc
-install_rust
+PATH=$(packaging/rust-for.sh $triple):$PATH
 
 export CARGO_BUILD_TARGET=$triple CARGO_PROFILE_DEV_DEBUG=false
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc
