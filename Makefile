@@ -32,7 +32,9 @@ unexport MAKEFLAGS MFLAGS
 .PHONY: package release install uninstall dist
 
 demo: $(VENV)/.demo package
-	$(BIN)/python examples/find_the_fault.py
+	tensortap dump -o dump/golden --seed 0 -- python examples/train.py
+	tensortap dump -o dump/target --seed 0 -- python examples/train.py --bf16 --fault
+	tensortap compare dump/target dump/golden; test $$? = 1  # the status of a finding
 
 test: lint test-rust test-python
 

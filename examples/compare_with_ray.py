@@ -65,12 +65,14 @@ def main() -> int:
 
     try:
         ray.init(options.address, log_to_driver=False)
-        if shares := gather(options.target, options.golden, flags + selection):
-            return merge(shares, selection + ["--json"] * options.json)
+        shares = gather(options.target, options.golden, flags + selection)
+        if not shares:
+            parser.error(f"no node holds {options.target} or {options.golden}")
+        return merge(shares, selection + ["--json"] * options.json)
     except (ray.exceptions.RayError, OSError) as error:
         # Not Python's status of 1, which would mean that a fault was found.
-        parser.exit(2, f"{error}\n")
-    parser.error(f"no node holds {options.target} or {options.golden}")
+        print(error, file=sys.stderr)
+        return 2
 
 
 if __name__ == "__main__":

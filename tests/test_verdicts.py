@@ -10,7 +10,6 @@ import tensortap
 import torch
 import torch.nn.functional as F
 import transformers
-from conftest import ROOT
 from models import decoder, features, mlp, record, tokens, train
 from torch import nn
 
@@ -419,8 +418,3 @@ def test_show_lists_records_and_stacks(cli):
     assert "return F.linear(" in cli("show", "dump", "linear", "--stack", status=0).stdout
     assert "no record matches" in cli("show", "dump", "absent", status=3).stdout
     assert subprocess.run("tensortap show dump '*' | head -1", shell=True, capture_output=True).stderr == b""
-
-
-def test_the_demo_names_the_faulty_line(python):
-    output = python((ROOT / "examples/find_the_fault.py").read_text()).stdout
-    assert "diverged: layers.2, forward" in output and "F.gelu(hidden)" in output

@@ -1,13 +1,9 @@
-"""Captures a small model twice, in fp32 and in bf16 with one wrong activation, and prints the culprit."""
+"""Trains a small model for three steps. It knows nothing of tensortap: the README runs it under `tensortap dump`."""
 
 from __future__ import annotations
 
-import subprocess
-import sys
-import tempfile
-from pathlib import Path
+import argparse
 
-import tensortap
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -45,20 +41,19 @@ class Model(nn.Module):
         return F.cross_entropy(self.head(x).float(), tokens[1:])
 
 
-def run(dump: Path, dtype: torch.dtype, faulty_layer: int | None = None) -> None:
-    torch.manual_seed(0)
-    model, tokens = Model(faulty_layer).to(dtype), torch.randint(VOCABULARY, (65,))
-    with tensortap.capture(model, dump, level="mix"):
-        model(tokens).backward()
-
-
 def main() -> None:
-    folder = Path(tempfile.mkdtemp(prefix="tensortap-demo-"))
-    run(folder / "golden", torch.float32)
-    run(folder / "target", torch.bfloat16, faulty_layer=2)
-    print("$ tensortap compare target golden", flush=True)
-    status = subprocess.run(["tensortap", "compare", "target", "golden", "-o", folder], cwd=folder, check=False)
-    sys.exit(0 if status.returncode == 1 else "the planted fault was not found")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bf16", action="store_true", help="train in bfloat16")
+    parser.add_argument("--fault", action="store_true", help="give layer 2 the wrong activation")
+    options = parser.parse_args()
+    model = Model(faulty_layer=2 if options.fault else None).to(torch.bfloat16 if options.bf16 else torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters())
+    for step in range(3):
+        loss = model(torch.randint(VOCABULARY, (65,)))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        print(f"step {step}: loss {loss.item():.2f}")
 
 
 if __name__ == "__main__":
