@@ -200,7 +200,7 @@ struct tensortap_session *tensortap_open(tensortap_text config_path, tensortap_t
 
 /**
  * The session of the config file that the environment variable TENSORTAP_CONFIG names, already started.
- * NULL if there is none. It is finished at exit; do not close it. A forked child gets one of its own.
+ * NULL if there is none. It is finished at exit, and need not be closed. A forked child gets one of its own.
  */
 struct tensortap_session *tensortap_default_session(void);
 

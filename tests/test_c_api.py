@@ -128,3 +128,15 @@ def test_a_forked_child_writes_nothing_into_its_parents_files(awkward):
     awkward("fork")
     dump = tensortap.load("dump")
     assert names(dump) == ["before.0.debug", "after.0.debug"] and dump.complete
+
+
+@pytest.mark.parametrize(("host", "records"), [("at_exit", 2), ("daemonised", 1)])
+def test_an_exit_handler_and_a_daemon_are_recorded_whole(awkward, host, records):
+    assert awkward(host).stderr == ""
+    dump = tensortap.load("dump")
+    assert dump.complete and [record["output.0"].max for record in dump] == [0] * records
+
+
+def test_closing_the_default_session_only_finishes_it(awkward):
+    assert awkward("closes_default", TENSORTAP_CONFIG=config_file()).stdout == "finished\n"
+    assert tensortap.load("dump").complete

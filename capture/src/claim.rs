@@ -14,14 +14,14 @@ use rustix::io::Errno;
 use tensortap_format::entry::{Rank, Step};
 use tensortap_format::layout::{self, RankFolder};
 
-use crate::fork::Process;
+use crate::device::PerProcess;
 use crate::writer::private::{create_folder, file_options};
 
 const LOCK_FOLDER: &str = ".locks";
 
 /// POSIX locks do not exclude other sessions of the same process, and closing any descriptor of the
 /// file would drop them. So this process never opens a lock file that it holds.
-static HELD: Mutex<Vec<(Process, PathBuf)>> = Mutex::new(Vec::new());
+static HELD: PerProcess<Mutex<Vec<PathBuf>>> = PerProcess::new();
 
 pub struct Claim {
     root: PathBuf,
@@ -149,26 +149,26 @@ impl Lock {
     }
 
     fn try_take(root: &Path, folder: RankFolder) -> io::Result<Option<Self>> {
-        let key = (Process::current(), Self::path(root, folder));
-        let mut held = HELD.lock();
-        if held.contains(&key) && key.1.exists() {
+        let path = Self::path(root, folder);
+        let mut held = HELD.get_or_default().lock();
+        if held.contains(&path) && path.exists() {
             return Ok(None);
         }
-        let file = file_options().create(true).open(&key.1)?;
+        let file = file_options().create(true).open(&path)?;
         // Any other error means that this file system has no locks, and then nobody can be seen to be alive.
         if let Err(Errno::AGAIN | Errno::ACCESS) = fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive) {
             return Ok(None);
         }
-        held.push(key.clone());
-        Ok(Some(Self { path: key.1, file: Some(file) }))
+        held.push(path.clone());
+        Ok(Some(Self { path, file: Some(file) }))
     }
 }
 
 impl Drop for Lock {
     fn drop(&mut self) {
-        let mut held = HELD.lock();
+        let mut held = HELD.get_or_default().lock();
         self.file = None;
-        if let Some(index) = held.iter().position(|(process, path)| process.is_current() && *path == self.path) {
+        if let Some(index) = held.iter().position(|path| *path == self.path) {
             held.swap_remove(index);
         }
     }

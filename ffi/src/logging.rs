@@ -1,7 +1,10 @@
 //! One line on stderr for each message, filtered by `TENSORTAP_LOG`.
 
 use std::fmt::{Debug, Write as _};
+use std::fs::File;
 use std::io::Write as _;
+use std::mem::ManuallyDrop;
+use std::os::fd::FromRawFd;
 use std::sync::Once;
 
 use tracing::field::Field;
@@ -33,6 +36,8 @@ impl<S: Subscriber> Layer<S> for Lines {
         event.record(&mut |_: &Field, message: &dyn Debug| _ = write!(line, "{message:?}"));
         // A name from the program must not reach the terminal as an escape sequence.
         let line = line.replace(|c: char| c.is_control() && !c.is_whitespace(), "\u{fffd}") + "\n";
-        _ = std::io::stderr().write_all(line.as_bytes());
+        // Not `io::stderr`, whose lock a forked child may find held.
+        // SAFETY: the descriptor is only written to, and is never closed.
+        _ = ManuallyDrop::new(unsafe { File::from_raw_fd(libc::STDERR_FILENO) }).write_all(line.as_bytes());
     }
 }

@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 
 use tensortap_capture::device::{Source, Stream};
 use tensortap_capture::{CallHandle, CallSpec, Session};
@@ -31,7 +32,9 @@ struct Scope {
 }
 
 thread_local! {
-    static SCOPES: RefCell<Vec<Scope>> = const { RefCell::new(Vec::new()) };
+    /// With no destructor, since the host's own destructors and exit handlers run later and may record.
+    /// It holds no memory while it is empty.
+    static SCOPES: RefCell<ManuallyDrop<Vec<Scope>>> = const { RefCell::new(ManuallyDrop::new(Vec::new())) };
 }
 
 /// Gives `work` this thread's innermost scope of `session`, or a stand-in for none.
@@ -98,7 +101,12 @@ pub extern "C" fn tensortap_scope_end(session: Option<&tensortap_session>) -> te
     let Some(tensortap_session(shared)) = session else { return tensortap_status::TENSORTAP_OK };
     status(try_in(session, |session| {
         let scope = SCOPES.with_borrow_mut(|scopes| {
-            Some(scopes.remove(scopes.iter().rposition(|scope| std::ptr::eq(scope.session, session))?))
+            let index = scopes.iter().rposition(|scope| std::ptr::eq(scope.session, session))?;
+            let scope = scopes.remove(index);
+            if scopes.is_empty() {
+                scopes.shrink_to_fit();
+            }
+            Some(scope)
         });
         let scope =
             scope.ok_or_else(|| Error::Argument("tensortap_scope_end found no open scope on this thread".into()))?;

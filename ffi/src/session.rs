@@ -20,7 +20,7 @@ use crate::{environment, logging};
 /// One run's capture in one process.
 pub struct tensortap_session(pub(crate) Arc<Session>);
 
-static FINISH_AT_EXIT: Mutex<Vec<Weak<Session>>> = Mutex::new(Vec::new());
+static FINISH_AT_EXIT: PerProcess<Mutex<Vec<Weak<Session>>>> = PerProcess::new();
 static DEFAULT: AtomicPtr<tensortap_session> = AtomicPtr::new(null_mut());
 
 /// Starting, pausing and stepping all come through here, as CANN's dump must follow them.
@@ -42,7 +42,7 @@ fn any_default() -> Option<&'static tensortap_session> {
 
 pub(crate) fn hand_out(session: Session) -> *mut tensortap_session {
     extern "C" fn finish_all() {
-        let sessions: Vec<_> = FINISH_AT_EXIT.lock().iter().filter_map(Weak::upgrade).collect();
+        let sessions: Vec<_> = FINISH_AT_EXIT.get_or_default().lock().iter().filter_map(Weak::upgrade).collect();
         for session in sessions {
             change(Some(&tensortap_session(session)), Change::Finish, Session::finish_at_exit);
         }
@@ -52,7 +52,7 @@ pub(crate) fn hand_out(session: Session) -> *mut tensortap_session {
     REGISTERED.call_once(|| _ = unsafe { libc::atexit(finish_all) });
 
     let session = Arc::new(session);
-    let mut sessions = FINISH_AT_EXIT.lock();
+    let mut sessions = FINISH_AT_EXIT.get_or_default().lock();
     sessions.retain(|session| session.strong_count() > 0);
     sessions.push(Arc::downgrade(&session));
     Box::into_raw(Box::new(tensortap_session(session)))
@@ -88,7 +88,7 @@ pub extern "C" fn tensortap_open(config_path: tensortap_text, config_json: tenso
 }
 
 /// The session of the config file that the environment variable TENSORTAP_CONFIG names, already started.
-/// NULL if there is none. It is finished at exit; do not close it. A forked child gets one of its own.
+/// NULL if there is none. It is finished at exit, and need not be closed. A forked child gets one of its own.
 #[unsafe(no_mangle)]
 pub extern "C" fn tensortap_default_session() -> *mut tensortap_session {
     guard(|| Ok(default_session().map_or(null_mut(), |session| std::ptr::from_ref(session).cast_mut())), |_| null_mut())
@@ -114,10 +114,12 @@ fn default_session() -> Option<&'static tensortap_session> {
 /// A session that is still open at exit is finished then.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tensortap_close(session: *mut tensortap_session) {
-    if !session.is_null() {
-        // SAFETY: it came from `hand_out`, and the caller will not use it again.
-        let session = unsafe { Box::from_raw(session) };
-        change(Some(&session), Change::Finish, Session::finish);
+    // SAFETY: it came from `hand_out`, and the caller will not use it again. The hooks still use the default one.
+    unsafe {
+        change(session.as_ref(), Change::Finish, Session::finish);
+        if !session.is_null() && session != DEFAULT.load(Ordering::Acquire) {
+            drop(Box::from_raw(session));
+        }
     }
 }
 

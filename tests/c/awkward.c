@@ -84,13 +84,44 @@ static void forks(void) {
   record("after", vector(zeros));
 }
 
+static void record_in_a_scope(void) {
+  tensortap_scope_begin(session, "layer", NULL, NULL, 0);
+  record("0", vector(zeros));
+  tensortap_scope_end(session);
+}
+
+/* As a C++ model's destructor would, after the thread's own variables are gone. */
+static void at_exit(void) {
+  start("{\"dump_path\": \"dump\"}");
+  record_in_a_scope();
+  atexit(record_in_a_scope);
+  exit(0);
+}
+
+/* A daemon with no standard streams, some library of which still prints. */
+static void daemonised(void) {
+  for (int stream = 0; stream < 3; stream++) close(stream);
+  start("{\"dump_path\": \"dump\", \"task\": \"tensor\"}");
+  record_in_a_scope();
+  tensortap_flush(session);
+  for (int stream = 0; stream < 3; stream++) (void)!write(stream, "a message for nobody", 20);
+}
+
+static void closes_default(void) {
+  session = tensortap_default_session();
+  record_in_a_scope();
+  tensortap_close(session);
+  session = tensortap_default_session();
+  if (session && !tensortap_is_recording(session)) puts("finished");
+}
+
 /* The child of `forks` cannot free what the parent's writer thread held. */
 const char *__asan_default_options(void) { return "detect_leaks=0"; }
 
 int main(int argc, char **argv) {
-  const char *names[] = {"misuse", "wants", "threads", "fork"};
-  void (*hosts[])(void) = {misuse, wants, threads, forks};
-  for (int index = 0; index < 4 && argc > 1; index++) {
+  const char *names[] = {"misuse", "wants", "threads", "fork", "at_exit", "daemonised", "closes_default"};
+  void (*hosts[])(void) = {misuse, wants, threads, forks, at_exit, daemonised, closes_default};
+  for (size_t index = 0; index < sizeof names / sizeof *names && argc > 1; index++) {
     if (!strcmp(argv[1], names[index])) hosts[index]();
   }
   tensortap_close(session);

@@ -12,7 +12,7 @@ use memmap2::{Advice, MmapMut, MmapOptions};
 use rustix::fs::{FallocateFlags, fallocate, fstatfs};
 use tensortap_format::layout;
 
-use super::private::file_options;
+use super::private::{self, file_options};
 
 /// Mapped pages count as the host's memory, so the window stays small.
 const MAX_WINDOW: u64 = 4 << 20;
@@ -21,6 +21,8 @@ const MIN_WINDOW: u64 = 128 << 10;
 const KEEP_RESERVATIONS: [u32; 4] = [0xef53, 0x5846_5342, 0x0102_1994, 0x794c_7630];
 /// Sketches and tensors barely shrink at any level, and `flush` waits for this.
 const ZSTD_LEVEL: i32 = 1;
+/// The length of a log's magic, and of an entry's head. Zeros in either mean that nothing more was written.
+const HEAD_BYTES: usize = 8;
 
 pub struct GrowingFile {
     file: File,
@@ -38,12 +40,12 @@ struct Window {
 
 impl GrowingFile {
     pub fn create(path: PathBuf) -> io::Result<Self> {
-        Ok(Self::new(file_options().create_new(true).open(&path)?, path, 0))
+        Ok(Self::new(private::create_new(&path)?, path, 0))
     }
 
     /// Goes on with a finished file of this process, from `length`.
     pub fn reopen(path: PathBuf, length: u64) -> io::Result<Self> {
-        let file = file_options().open(&path)?;
+        let file = private::open(&file_options(), &path)?;
         file.set_len(length)?;
         Ok(Self::new(file, path, length))
     }
@@ -78,6 +80,16 @@ impl GrowingFile {
             bytes = &bytes[written..];
         }
         Ok(())
+    }
+
+    /// Appends a log's entries. Their first bytes go in last, so that a kill leaves none of them torn.
+    /// After a failure the file goes on from where it was, in the room that they were given.
+    pub fn append_entries(&mut self, bytes: &[u8]) -> io::Result<()> {
+        let start = self.length;
+        let Some((head, rest)) = bytes.split_at_checked(HEAD_BYTES) else { return Ok(()) };
+        let appended = self.append(&[0; HEAD_BYTES]).and_then(|()| self.append(rest));
+        let written = appended.and_then(|()| self.file.write_all_at(head, start));
+        written.inspect_err(|_| (self.length, self.window) = (start, None))
     }
 
     fn next_window(&self, needed: usize) -> io::Result<Window> {
@@ -118,7 +130,7 @@ impl FinishedFile {
     }
 
     fn pack_through(&self, partial: &Path) -> io::Result<Self> {
-        let mut file = file_options().create_new(true).open(partial)?;
+        let mut file = private::create_new(partial)?;
         let mut encoder = zstd::Encoder::new(&mut file, ZSTD_LEVEL)?;
         encoder.set_pledged_src_size(Some(self.length))?;
         io::copy(&mut BufReader::with_capacity(128 << 10, &self.file), &mut encoder)?;
@@ -136,7 +148,7 @@ impl FinishedFile {
         // A token that is returned to may have it already. The link fails if the earlier step was deleted,
         // or the file system has no links.
         if !path.exists() && fs::hard_link(&self.path, &path).is_err() {
-            let mut copy = file_options().create_new(true).open(&path)?;
+            let mut copy = private::create_new(&path)?;
             self.file.rewind()?;
             added = io::copy(&mut self.file, &mut copy)?;
             self.file = copy;

@@ -46,7 +46,7 @@ impl StepLog {
         let mut batch = Vec::new();
         log::write_preamble(&mut batch);
         log::write_entry(header, &mut batch);
-        file.append(&batch)?;
+        file.append_entries(&batch)?;
         Ok(Self::new(file, symbols, 0))
     }
 
@@ -90,7 +90,7 @@ impl StepLog {
 
     pub fn write(&mut self, budget: &mut Budget) -> io::Result<()> {
         budget.spend_on_log(self.batch.len() as u64)?;
-        self.file.append(&self.batch)?;
+        self.file.append_entries(&self.batch)?;
         self.batch.clear();
         Ok(())
     }
@@ -99,7 +99,7 @@ impl StepLog {
     pub fn seal(mut self, last: &[Entry], pack: bool, budget: &mut Budget) -> io::Result<()> {
         self.batch.clear();
         last.iter().for_each(|entry| log::write_entry(entry, &mut self.batch));
-        let ended = self.file.append(&self.batch);
+        let ended = self.file.append_entries(&self.batch);
         let length = self.file.len();
         let finished = self.file.finish(length)?;
         if pack {
