@@ -75,8 +75,8 @@ fn missing<T: Default>(libraries: &[&str], symbol: &CStr) -> T {
 
 /// Calls the real function. It is looked for until it is found.
 macro_rules! forward {
-    ($libraries:expr, $symbol:expr, fn($($argument:ident: $type:ty),*) -> $result:ty) => {{
-        static REAL: OnceLock<unsafe extern "C-unwind" fn($($type),*) -> $result> = OnceLock::new();
+    ($libraries:expr, $symbol:expr, fn($($argument:ident: $type:ty),*) $(-> $result:ty)?) => {{
+        static REAL: OnceLock<unsafe extern "C-unwind" fn($($type),*) $(-> $result)?> = OnceLock::new();
         let (libraries, symbol): (&[&str], &CStr) = ($libraries, $symbol);
         // SAFETY: the symbol spells out this very type, and the arguments are the caller's own.
         unsafe {
@@ -88,12 +88,12 @@ macro_rules! forward {
 
 /// Exports a function of `libnnopbase.so` that does `$work` first.
 macro_rules! watch {
-    ($symbol:literal, fn $name:ident($($argument:ident: $type:ty),*) $work:block) => {
+    ($symbol:literal, fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)? $work:block) => {
         #[unsafe(export_name = $symbol)]
-        extern "C-unwind" fn $name($($argument: $type),*) {
+        extern "C-unwind" fn $name($($argument: $type),*) $(-> $result)? {
             hook(|| $work);
             let symbol = CStr::from_bytes_with_nul(concat!($symbol, "\0").as_bytes());
-            forward!(OPERATOR_LIBRARY, symbol.unwrap_or_default(), fn($($argument: $type),*) -> ())
+            forward!(OPERATOR_LIBRARY, symbol.unwrap_or_default(), fn($($argument: $type),*) $(-> $result)?)
         }
     };
 }
@@ -157,6 +157,12 @@ watch!(
     "_Z19InitL2Phase2ContextPKcP13aclOpExecutor",
     fn second_phase(name: tensortap_text, executor: usize) {
         seam::launching(&name.read(), executor);
+    }
+);
+watch!(
+    "_Z19CommonOpExecutorRunPvmP13aclOpExecutorS_",
+    fn run(workspace: *mut c_void, workspace_bytes: u64, executor: usize, stream: Stream) -> i32 {
+        seam::running();
     }
 );
 

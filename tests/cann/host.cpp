@@ -246,6 +246,7 @@ int main(int, char** argv) {
       {"execs", execs},
       {"exits_elsewhere", exits_elsewhere},
       {"is_killed", is_killed},
+      {"is_killed_at_once", [] { npu_forward(-1), raise(SIGKILL); }},
       {"exits_in_handler", exits_in_handler},
       {"idle", [] {}},
       {"only_steps", [] { tensortap_step(session()); }},

@@ -1,6 +1,7 @@
 """Level L2 and device tensors, against the stand-in for CANN. Every C++ program runs under AddressSanitizer."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -120,9 +121,9 @@ def test_the_library_defines_what_the_stand_in_imports_and_needs_no_cann(built):
         return {line.split()[-1] for line in listing.stdout.splitlines() if line}
 
     imported = symbols("-u", built / "abi0/libnnopbase.so", built / "abi1/libnnopbase.so", built / "libopapi.so")
-    hooks = {name for name in imported if "Adump" in name or "InitL2" in name or "ThreadLocalCtx" in name}
+    hooks = {name for name in imported if re.search("Adump|InitL2|ThreadLocalCtx|CommonOpExecutorRun", name)}
     ours = symbols("--defined-only", LIBRARY)
-    assert len(hooks) == 9 and hooks <= ours
+    assert len(hooks) == 10 and hooks <= ours
     assert sum("ThreadLocalCtx" in name for name in ours) == 8
     assert not [name for name in symbols("-u", LIBRARY) if name.startswith(("acl", "_Z"))]
     assert "Adump" not in (ROOT / "include/tensortap.h").read_text()
@@ -201,7 +202,8 @@ def test_an_abandoned_plan_lends_its_view_to_nobody(host):
 
 
 def test_an_operator_that_was_planned_before_capture_is_reported(host):
-    host("planned_earlier", step=[1])
+    # With no quarantine, the next operator's executor gets the same address.
+    host("planned_earlier", step=[1], ASAN_OPTIONS="quarantine_size_mb=0:thread_local_quarantine_size_kb=0")
     dump = tensortap.load("dump")
     assert names(dump) == ["Cann.aclnnTanh.0.forward"] and "planned before capture" in dump.gaps[0]
 
@@ -280,6 +282,11 @@ def test_a_loss_is_said_aloud_and_in_the_dump(host, cli, program, keys, gap):
     assert gap in host(program, **keys).stderr
     assert any(gap in found for found in tensortap.load("dump").gaps)
     cli("compare", "dump", "dump", status=3)
+
+
+def test_the_folder_that_canns_own_dump_is_given_is_private(host):
+    host("is_killed_at_once", status=-signal.SIGKILL, variant="old")
+    assert [path.stat().st_mode & 0o777 for path in Path("dump").glob(".cann*")] == [0o700]
 
 
 def test_a_process_that_only_loads_cann_warns_and_leaves_no_files(host):

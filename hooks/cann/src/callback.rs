@@ -2,7 +2,9 @@
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString, c_char};
+use std::fs::Permissions;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
 use std::panic::catch_unwind;
 use std::sync::{Arc, Once};
 
@@ -47,7 +49,8 @@ pub struct OfficialDump {
 
 pub fn start(session: &Arc<Session>, reason: &str) -> Result<OfficialDump, DeviceError> {
     type Callback = unsafe extern "C" fn(*const Chunk, i32) -> i32;
-    let folder = tempfile::Builder::new().prefix(".cann").tempdir_in(&session.config().dump_path).map_err(other)?;
+    let (root, private) = (&session.config().dump_path, Permissions::from_mode(0o700));
+    let folder = tempfile::Builder::new().prefix(".cann").permissions(private).tempdir_in(root).map_err(other)?;
     // SAFETY: these are the types that acl_mdl.h, acl_dump.h and acl_rt.h declare.
     let (init, register, set, dump) = unsafe {
         let dump = OfficialDump {

@@ -49,9 +49,19 @@ pub fn planning_list(role: Role, list: Handle) {
 pub fn launching(name: &str, executor: usize) {
     if window::is_seam_open() {
         window::with_state(|state| {
-            let earlier = state.launches.insert(std::thread::current().id(), Launch { name: name.into(), executor });
+            let launch = Launch { name: name.into(), executor: Some(executor) };
+            let earlier = state.launches.insert(std::thread::current().id(), launch);
             // An in-place call may go on to the second phase of its plain form.
-            state.has_silent_launches |= earlier.is_some_and(|earlier| earlier.executor != executor);
+            state.has_silent_launches |= earlier.is_some_and(|earlier| earlier.executor != Some(executor));
+        });
+    }
+}
+
+/// The second phase has come to its executor.
+pub fn running() {
+    if window::is_seam_open() {
+        window::with_state(|state| {
+            state.launches.entry(std::thread::current().id()).and_modify(|launch| launch.executor = None);
         });
     }
 }

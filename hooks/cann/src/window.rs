@@ -64,7 +64,8 @@ pub(crate) struct State {
 
 pub(crate) struct Launch {
     pub name: String,
-    pub executor: usize,
+    /// `None` once it has run, since the next executor may get the same address.
+    pub executor: Option<usize>,
 }
 
 #[derive(Default)]
