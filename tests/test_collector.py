@@ -162,3 +162,106 @@ def test_what_cannot_be_attached_to_is_said_loudly(python):
     assert in_a_job == {"TENSORTAP_VERL_LAUNCH_FOLDER": str(Path.cwd())}
     assert alone == {"VERL_USE_EXTERNAL_MODULES": "theirs,tensortap.verl", "A": "b", **in_a_job}
     assert done.stderr.count("cannot attach to this trainer") == 1
+
+
+# The least of Ray, OmegaConf and verl that a training step touches. A stuck worker never answers.
+TRAINER = """
+    import json, sys, typing
+    from pathlib import Path
+    from types import SimpleNamespace
+    from unittest.mock import MagicMock
+
+    is_stuck = False
+
+    def get(calls, timeout=None):
+        if is_stuck and timeout is None:
+            sys.exit("waited for ever")
+        if is_stuck:
+            raise TimeoutError
+        return calls
+
+    class RayPPOTrainer:
+        config = MagicMock(get=lambda _: "settings.yaml")
+        global_steps = 1
+
+    sys.modules["verl.trainer.ppo.ray_trainer"] = SimpleNamespace(RayPPOTrainer=RayPPOTrainer)
+    sys.modules["omegaconf"] = MagicMock()
+    sys.modules["ray"] = SimpleNamespace(get=get, init=print, is_initialized=bool)
+    Path("settings.yaml").write_text("precision_collector: {msprobe: True, dump_path: dump, actor_train_dump: True}")
+    import tensortap.verl
+"""
+
+
+def gaps():
+    return json.loads(Path("dump/collector.json").read_text())["gaps"]
+
+
+def test_a_stage_that_raises_is_marked_and_the_run_does_not_wait_for_stuck_workers(python):
+    recipe = """
+    class Recipe(RayPPOTrainer):
+        async_rollout_manager = actor_rollout_wg = MagicMock()
+        _get_gen_batch = _balance_batch = _compute_old_log_prob = _compute_ref_log_prob = None
+        _compute_values = _update_critic = None
+
+        def _update_actor(self, batch):
+            global is_stuck
+            is_stuck = True
+            raise MemoryError("one rank")
+
+        def fit(self):
+            self._update_actor(None)
+
+    Recipe().fit()
+    """
+    assert python(TRAINER + recipe, status=1).stderr.endswith("MemoryError: one rank\n")
+    assert gaps()[0] == "actor_update raised MemoryError in step 0"
+
+
+def test_a_recipe_of_another_shape_still_trains_and_the_dump_says_so(python):
+    recipe = """
+    class Recipe(RayPPOTrainer, typing.Generic[typing.AnyStr]):
+        def fit(self):
+            print("trained")
+
+    Recipe[str]().fit()
+    """
+    assert python(TRAINER + recipe).stdout == "trained\n" and "could not record this kind of trainer" in gaps()[0]
+
+
+def test_an_engines_socket_serves_its_own_user_and_key_alone_and_no_peer_holds_it_up(python):
+    done = python("""
+        import multiprocessing, os, socket
+        from unittest.mock import patch
+        from tensortap.verl import channel
+
+        socket.setdefaulttimeout(600)
+        print(channel.ask(os.getpid(), b"early"))
+        channel.listen(bytes.upper)
+        address = channel.address(os.getpid())
+        silent = socket.socket(socket.AF_UNIX)
+        silent.connect(address)
+        print(channel.ask(os.getpid(), b"order"))
+        with patch("os.geteuid", lambda: -1), socket.socket(socket.AF_UNIX) as other_user:
+            other_user.connect(address)
+            print(other_user.recv(1), channel.ask(os.getpid(), b"order"))
+        try:
+            multiprocessing.connection.Client(address, authkey=b"another family")
+        except multiprocessing.AuthenticationError:
+            print("refused")
+    """)
+    assert done.stdout.splitlines() == ["None", "b'ORDER'", "b'' None", "refused"]
+
+
+def test_a_file_that_does_not_fit_leaves_nothing_behind(python):
+    done = python(
+        """
+        import resource
+        from pathlib import Path
+        from tensortap.core.files import write_private
+
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+        write_private(Path("dump/rollout"), bytes(2000))
+        """,
+        status=1,
+    )
+    assert "File too large" in done.stderr and not list(Path("dump").iterdir())

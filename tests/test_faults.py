@@ -1,6 +1,7 @@
 """C hosts that are killed, stalled and forked at exact points of the library's work, or that go on for long."""
 
 import json
+import os
 import random
 import resource
 import shutil
@@ -11,7 +12,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensortap
-from test_c_api import build
+from models import config_file
+from test_c_api import LIBRARY, build
 
 LAYERS_IN_A_STEP = 8
 # How often each is sure to come. The first four are the host's calls; `write`, `rename` and `unlink` pack a file.
@@ -87,6 +89,16 @@ def test_memory_and_open_files_stay_flat_over_10000_steps():
     early_heap, early_files, heap, files = host("lasting")(task="tensor")
     assert heap - early_heap < 64 << 10 and files == early_files
     check_numbers(tensortap.load("dump/step9999").records[0]["parameters.weight"], 0)
+    shutil.rmtree("dump")
+
+
+def test_a_token_leaves_under_100_bytes_in_memory_and_no_open_file(stand_in):
+    preload = {"LD_PRELOAD": str(LIBRARY), "TENSORTAP_CONFIG": config_file(task="tensor")}
+    output = subprocess.check_output([stand_in("serving"), "dump"], env={**os.environ, **preload}, timeout=600)
+    early_heap, early_files, heap, files = map(int, output.split())
+    # The writer is somewhere in the last token, with its buffers and files or without.
+    assert heap - early_heap < 9000 * 100 and files <= early_files + 3
+    assert tensortap.load("dump/step9999").records[0]["output.0"].max == 9999
     shutil.rmtree("dump")
 
 

@@ -7,6 +7,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import ray_cluster
 import tensortap
 import torch
 from conftest import ROOT
@@ -150,29 +151,10 @@ def test_the_ray_example_gathers_each_nodes_ranks(ask, python):
             for rank in Path(side).glob(f"step*/rank[{ranks}]"):
                 shutil.copytree(rank, node / rank)
     Path("empty").mkdir()
-    program = """
-        import os, subprocess, sys
-        from ray._private.node import Node
-        from ray.cluster_utils import Cluster
-
-        # The test needs no API server, which is the part that looks for a cloud.
-        Node.start_api_server = lambda *_, **__: None
-        cluster, home = Cluster(), os.getcwd()
-        try:
-            # A node's working folder stands for its own disk.
-            for disk in ["empty", "a", "b"]:
-                os.chdir(os.path.join(home, disk))
-                cluster.add_node(
-                    num_cpus=0, node_ip_address="127.0.0.1", object_store_memory=80 << 20, include_dashboard=False
-                )
-            command = [sys.executable, sys.argv[1], "faulty", "golden", "--no-rows", "--json"]
-            sys.exit(subprocess.run([*command, "--address", cluster.address]).returncode)
-        finally:
-            cluster.shutdown()
-    """
-    # Without this file, Ray asks the clouds' metadata services where it runs, even with usage statistics off.
-    Path("ray_bootstrap_config.yaml").write_text("{}")
-    on_loopback = {"HOME": str(Path.cwd()), "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    environment = {**os.environ, **on_loopback}
-    done = python(program, ROOT / "examples/compare_with_ray.py", status=1, env=environment)
+    # A node's working folder stands for its own disk.
+    disks = [Path(disk).resolve() for disk in ["empty", "a", "b"]]
+    with ray_cluster.running(Path.cwd(), disks, os.environ, num_cpus=0) as environment:
+        flags = ["--no-rows", "--json", "--address", environment["RAY_ADDRESS"]]
+        example = (ROOT / "examples/compare_with_ray.py").read_text()
+        done = python(example, "faulty", "golden", *flags, status=1, env=environment)
     assert json.loads(done.stdout.splitlines()[-1]) == ask("faulty", "golden")

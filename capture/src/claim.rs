@@ -73,19 +73,23 @@ impl Claim {
         self.folder.rank
     }
 
-    /// Creates this process's folder for `step`.
-    pub fn create_step(&self, step: Step) -> io::Result<PathBuf> {
-        if let Place::Own(folder) = &self.place {
-            let path = folder.join(step.to_string());
-            return create_folder(&path).map(|()| path);
+    pub fn step_folder(&self, step: Step) -> PathBuf {
+        match &self.place {
+            Place::Steps { .. } => self.root.join(self.relative(step)),
+            Place::Own(folder) => folder.join(step.to_string()),
         }
-        let relative = Path::new(&layout::step_folder(step)).join(self.folder.to_string());
-        let path = self.root.join(&relative);
-        if path.exists() {
-            self.move_aside(&[relative], &format!("step {step} is being recorded again"))?;
+    }
+
+    pub fn create_step(&self, step: Step) -> io::Result<()> {
+        let path = self.step_folder(step);
+        if matches!(self.place, Place::Steps { .. }) && path.exists() {
+            self.move_aside(&[self.relative(step)], &format!("step {step} is being recorded again"))?;
         }
-        create_folder(&path)?;
-        Ok(path)
+        create_folder(&path)
+    }
+
+    fn relative(&self, step: Step) -> PathBuf {
+        Path::new(&layout::step_folder(step)).join(self.folder.to_string())
     }
 
     fn move_earlier_run_aside(&self) -> io::Result<()> {

@@ -23,7 +23,6 @@ mod workers;
 mod writer;
 
 pub use course::Tokens;
-pub use fork::Process;
 pub use select::{CallHandle, matches as name_matches};
 pub use session::Session;
 pub use step::CallSpec;

@@ -6,9 +6,9 @@ use std::ffi::{CStr, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Once, OnceLock};
 
+use tensortap_cann::route::{HANDOVERS, SWITCH};
 use tensortap_cann::seam::{self, Handle, Record};
-use tensortap_cann::window::{self, HANDOVERS, SWITCH};
-use tensortap_cann::{DUMP_LIBRARY, OPERATOR_LIBRARY};
+use tensortap_cann::{DUMP_LIBRARY, OPERATOR_LIBRARY, window};
 use tensortap_capture::device::Stream;
 use tensortap_capture::device::library::find_shadowed;
 use tensortap_format::acl::{AclDType, AclFormat};

@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicPtr, Ordering};
 use std::sync::{Arc, Once, Weak};
 
 use parking_lot::{Mutex, ReentrantMutex};
+use tensortap_cann::route;
 use tensortap_cann::window::{self, Change};
 use tensortap_capture::Session;
 use tensortap_capture::config::{ConfigSource, Level};
@@ -72,7 +73,7 @@ pub extern "C" fn tensortap_open(config_path: tensortap_text, config_json: tenso
         let file = config_path.bytes().map(|path| OsStr::from_bytes(path).into());
         let source = ConfigSource { file, overrides };
         if environment::is_named_l2_file(&source)
-            && window::is_preloaded()
+            && route::is_preloaded()
             && let Some(tensortap_session(default)) = default_session()
         {
             return Ok(Box::into_raw(Box::new(tensortap_session(default.clone()))));

@@ -1,5 +1,6 @@
 /* lasting CONFIG records 10,000 steps. After 1,000 and after all, it prints its heap's bytes and its open files. */
 #define _GNU_SOURCE
+#include "holdings.h"
 #include "numbered.h"
 
 int main(int argc, char **argv) {

@@ -1,6 +1,4 @@
-/* Records whose number tells their bytes, and what the process holds. */
-#include <dirent.h>
-#include <malloc.h>
+/* Records whose number tells their bytes. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -23,14 +21,4 @@ static inline void record_layer(int number, int64_t length) {
   record(TENSORTAP_PARAMETER, "weight", -5000, 4096);
   record(TENSORTAP_OUTPUT, "0", number, length);
   tensortap_scope_end(session);
-}
-
-static inline size_t heap_bytes(void) { return mallinfo2().uordblks + mallinfo2().hblkhd; }
-
-static inline int open_files(void) {
-  int count = 0;
-  DIR *files = opendir("/proc/self/fd");
-  while (readdir(files)) count++;
-  closedir(files);
-  return count;
 }

@@ -5,6 +5,7 @@
 #include <pthread.h>
 #include <semaphore.h>
 
+#include "holdings.h"
 #include "numbered.h"
 
 enum { THREADS = 8 };

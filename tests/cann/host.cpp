@@ -14,11 +14,13 @@
 #pragma weak tensortap_default_session
 #pragma weak tensortap_flush
 #pragma weak tensortap_last_error
+#pragma weak tensortap_open
 #pragma weak tensortap_record
 #pragma weak tensortap_record_acl
 #pragma weak tensortap_record_device
 #pragma weak tensortap_scope_begin
 #pragma weak tensortap_scope_end
+#pragma weak tensortap_start
 #pragma weak tensortap_step
 
 namespace {
@@ -55,6 +57,14 @@ void steps() {
     if (number_from("TASK_QUEUE_ENABLE", 0) == 2) npu_drain_queue();
     tensortap_step(session());
   }
+  npu_synchronize();
+}
+
+void both_routes() {
+  npu_forward(-1);
+  tensortap_start(tensortap_open(nullptr, R"({"dump_path": "second", "level": "L2", "task": "tensor",
+                                              "cann_route": "callback"})"));
+  npu_forward(-1);
   npu_synchronize();
 }
 
@@ -231,6 +241,7 @@ int main(int, char** argv) {
       {"model", model},
       {"held", held},
       {"steps", steps},
+      {"both_routes", both_routes},
       {"views", views},
       {"odd_storage", odd_storage},
       {"stand_alone", stand_alone},

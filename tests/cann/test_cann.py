@@ -266,6 +266,12 @@ def test_the_official_callback(host, keys, reason):
         assert_is_one_forward(dump.find(step=step), with_views=False)
 
 
+def test_the_callback_after_the_preloaded_route_records_each_operator_once(host):
+    host("both_routes")
+    assert_is_one_forward(tensortap.load("dump"))
+    assert_is_one_forward(tensortap.load("second"), with_views=False)
+
+
 @pytest.mark.parametrize(
     ("program", "keys", "gap"),
     [

@@ -7,13 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import ray_cluster
+
 HERE = Path(__file__).parent
 STEPS, PROMPTS_IN_A_STEP, RESPONSES_TO_A_PROMPT = 3, 2, 2
 # So that a busy machine is slow, and no more.
 PATIENCE = {
-    "RAY_agent_register_timeout_ms": "600000",
-    "RAY_worker_register_timeout_seconds": "600",
-    "RAY_health_check_failure_threshold": "100",
     "TQ_STORAGE_HANDSHAKE_TIMEOUT": "600",
     "TQ_DATA_UPDATE_RESPONSE_TIMEOUT": "600",
 }
@@ -65,25 +64,16 @@ def write_inputs(folder):
 
 def run(folder, inputs, packages, overrides):
     """`folder` holds `plan.json` and the collector's settings."""
-    home = folder / "home"
-    (home / "ray").mkdir(parents=True)
-    # Without this file, Ray asks the clouds' metadata services where it runs, even with usage statistics off.
-    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    (home := folder / "home").mkdir()
     environment = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(str, [*packages, HERE, os.environ["PYTHONPATH"]])),
-        "HOME": str(home),
-        "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-        "RAY_enable_worker_prestart": "0",
-        "RAY_memory_monitor_refresh_ms": "0",
-        "RAY_TMPDIR": str(home),
         **PATIENCE,
         "HF_HUB_OFFLINE": "1",
         # A dozen processes import torch and verl, and compiling those takes twice as long as running them.
         "PYTHONPYCACHEPREFIX": str(packages[0].with_name("bytecode")),
     }
-    for name in ("VERL_USE_EXTERNAL_MODULES", "RAY_ADDRESS", "PYTHONDONTWRITEBYTECODE"):
+    for name in ("VERL_USE_EXTERNAL_MODULES", "PYTHONDONTWRITEBYTECODE"):
         environment.pop(name, None)
     paths = [f"data.{part}_files={inputs}/prompts.json" for part in ("train", "val")]
     paths += [f"{owner}.model.path={inputs}/model" for owner in ("actor_rollout_ref", "critic")]
@@ -96,11 +86,9 @@ def run(folder, inputs, packages, overrides):
         f"+plan={folder}/plan.json",
         *overrides,
     ]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, HERE / "cluster.py"], cwd=home, env=environment, **pipes) as cluster:
-        address = cluster.stdout.readline().strip()
-        assert address.startswith("127.0.0.1:"), address
-        environment |= {"RAY_ADDRESS": address, "VERL_USE_EXTERNAL_MODULES": "tensortap.verl,stand_ins"}
+    # The GPU is only a number that verl's scheduling asks for.
+    with ray_cluster.running(home, [home], environment, num_cpus=12, num_gpus=1) as environment:
+        environment["VERL_USE_EXTERNAL_MODULES"] = "tensortap.verl,stand_ins"
         with (folder / "job.log").open("w") as log:
             done = subprocess.run(command, cwd=folder, env=environment, stdout=log, stderr=log, timeout=1500)
     assert done.returncode == 0, (folder / "job.log").read_text()[-6000:]

@@ -12,7 +12,7 @@ use parking_lot::{Mutex, ReentrantMutex};
 use super::parcel::{Launched, Order};
 use super::piece::{Arrival, Piece, Reader, mark_at};
 use super::ring::ALIGNMENT;
-use super::tensor::Memory;
+use super::tensor::DeviceMemory;
 use super::{DeviceError, PerProcess, Pool, Runtime};
 use crate::config::Config;
 
@@ -44,6 +44,8 @@ pub struct Backlog {
     progress: (Sender<()>, Receiver<()>),
     /// The value of `done` at which someone gave up, so that a hung device costs one wait and not one for each tensor.
     stalled_at: AtomicUsize,
+    /// Whether the worker waits for the device. A slow disk also holds it up, and is waited for.
+    awaits_device: AtomicBool,
     closed: AtomicBool,
 }
 
@@ -89,6 +91,7 @@ impl Backlog {
             done: AtomicUsize::new(0),
             progress: crossbeam_channel::bounded(1),
             stalled_at: AtomicUsize::new(usize::MAX),
+            awaits_device: AtomicBool::new(false),
             closed: AtomicBool::new(false),
         })
     }
@@ -101,29 +104,24 @@ impl Backlog {
     }
 
     /// Gives the bytes of this moment to `reader`, later and on the worker. It waits only while the pool is full.
-    pub fn copy(&'static self, memory: Memory, reader: Reader) -> Result<(), DeviceError> {
+    pub fn copy(
+        &'static self,
+        DeviceMemory { start, length, stream }: DeviceMemory,
+        reader: Reader,
+    ) -> Result<(), DeviceError> {
         let runtime = Runtime::loaded()?;
         let pool = self.cann_pool.get_or_init(|| self.pin(runtime)).as_ref().map_err(Clone::clone)?;
         let _launching = self.begin_launching()?;
-        match memory {
-            Memory::Device { stream, .. } if runtime.is_capturing(stream) => return Err(DeviceError::Capturing),
-            Memory::Device { start, length, .. } if runtime.is_known_to_overrun(start, length) => {
-                return Err(DeviceError::Overrun);
-            }
-            _ => {}
+        if runtime.is_capturing(stream) {
+            return Err(DeviceError::Capturing);
         }
-        // SAFETY: the place is inside the pool and free, and a `Memory` is readable.
-        self.in_pieces(pool, memory.len(), false, reader, |offset, address, length| unsafe {
-            let arrival = match memory {
-                Memory::Host(bytes) => {
-                    (address as *mut u8).copy_from_nonoverlapping(bytes[offset..].as_ptr(), length);
-                    Ok(Arrival::Already)
-                }
-                Memory::Device { start, stream, .. } => runtime
-                    .copy(address as *mut u8, start + offset, length, stream)
-                    .map(|event| Arrival::Event(runtime, event)),
-            };
-            arrival.map_err(|error| (error, Arrival::Already))
+        if runtime.is_known_to_overrun(start, length) {
+            return Err(DeviceError::Overrun);
+        }
+        self.in_pieces(pool, length, false, reader, |offset, address, length| {
+            // SAFETY: the place is inside the pool and free, and a `DeviceMemory` is readable.
+            let event = unsafe { runtime.copy(address as *mut u8, start + offset, length, stream) };
+            event.map(|event| Arrival::Event(runtime, event)).map_err(|error| (error, Arrival::Already))
         })
     }
 
@@ -215,7 +213,8 @@ impl Backlog {
         _ = self.jobs.send(job);
     }
 
-    /// Gives up once the worker has finished nothing for too long: the device may be waiting for this very thread.
+    /// Gives up once nothing has arrived for too long: the device may be waiting for this very thread. At exit so may
+    /// the worker, for a lock that a signal interrupted this thread with.
     fn wait_until(&self, is_ready: impl Fn() -> bool) -> Result<(), DeviceError> {
         let mut last_progress = None;
         loop {
@@ -223,9 +222,10 @@ impl Backlog {
             if is_ready() {
                 return Ok(());
             }
-            let (_, since) = *last_progress
-                .insert(last_progress.filter(|&(seen, _)| seen == done).unwrap_or_else(|| (done, Instant::now())));
-            if self.stalled_at.load(Acquire) == done || since.elapsed() > self.limits.lock().patience {
+            let may_hang = self.awaits_device.load(Acquire) || self.closed.load(Acquire);
+            last_progress = last_progress.filter(|&(seen, _)| seen == done && may_hang);
+            let (_, since) = *last_progress.get_or_insert_with(|| (done, Instant::now()));
+            if may_hang && (self.stalled_at.load(Acquire) == done || since.elapsed() > self.limits.lock().patience) {
                 self.stalled_at.store(done, Release);
                 return Err(DeviceError::Stalled);
             }
@@ -243,10 +243,26 @@ fn serve(jobs: Receiver<Job>) {
         // A panic has been printed, and leaves a call without its value. The host must not wait for it for ever.
         _ = catch_unwind(AssertUnwindSafe(|| match job {
             Job::Run(job) => job(),
-            Job::Collect(piece) => piece.collect(&mut joined),
+            Job::Collect(piece) => piece.collect(&mut joined, &backlog.awaits_device),
         }));
         room.inspect(|(pool, ring_end)| _ = pool.freed.fetch_max(*ring_end, Release));
         backlog.done.fetch_add(1, Release);
         _ = backlog.progress.0.try_send(());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::config::ConfigSource;
+
+    #[test]
+    fn a_worker_that_waits_for_the_disk_is_not_taken_for_a_hung_device() {
+        let overrides = [("dump_path".into(), "unused".into())].into_iter().collect();
+        let config =
+            Config { device_timeout: Duration::ZERO, ..ConfigSource { file: None, overrides }.load().unwrap() };
+        start(&config).unwrap().then(|| std::thread::sleep(50 * NAP)).unwrap();
+        settle().unwrap();
+        assert!(busy().is_none());
     }
 }

@@ -17,6 +17,7 @@ mod tensor;
 pub use per_process::PerProcess;
 pub use pool::Pool;
 pub use runtime::{Runtime, Stream};
+pub(crate) use tensor::Memory;
 pub use tensor::{Located, Source};
 
 /// The texts hold no addresses or sizes, so that a dump names each kind of loss once.

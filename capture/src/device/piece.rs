@@ -1,7 +1,7 @@
 //! Waiting for one piece to land, and handing the whole to its reader.
 
-use std::sync::atomic::AtomicU8;
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU8};
 use std::time::Duration;
 
 use super::runtime::Event;
@@ -34,8 +34,10 @@ pub(super) struct Piece {
 
 impl Piece {
     /// `joined` holds the earlier pieces of a tensor that is too large for one.
-    pub fn collect(self, joined: &mut Result<Vec<u8>, DeviceError>) {
+    pub fn collect(self, joined: &mut Result<Vec<u8>, DeviceError>, awaits_device: &AtomicBool) {
+        awaits_device.store(true, Release);
         let arrived = self.arrival.wait();
+        awaits_device.store(false, Release);
         // SAFETY: the copy has landed, and the place is not used again before `freed` has passed it.
         let bytes = arrived.map(|()| unsafe { std::slice::from_raw_parts(self.address as *const u8, self.length) });
         if self.is_first {

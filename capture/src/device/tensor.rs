@@ -26,7 +26,14 @@ pub struct Source<'a> {
 #[derive(Clone, Copy)]
 pub(crate) enum Memory<'a> {
     Host(&'a [u8]),
-    Device { start: usize, length: usize, stream: Stream },
+    Device(DeviceMemory),
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct DeviceMemory {
+    pub start: usize,
+    pub length: usize,
+    pub stream: Stream,
 }
 
 impl Located {
@@ -57,6 +64,11 @@ impl Located {
         Ok(Self { layout: layout.join(", "), ..tensor })
     }
 
+    /// `memory` begins at the lowest element.
+    pub(crate) fn view<'a>(&self, memory: &'a [u8]) -> Result<TensorView<'a>, DeviceError> {
+        Ok(TensorView::strided(memory, self.dtype, &self.shape, &self.strides)?)
+    }
+
     pub fn shape_of(dims: &[i64]) -> Result<Shape, DeviceError> {
         let shape = dims.iter().map(|&length| u64::try_from(length)).collect::<Result<_, _>>();
         shape.map_err(|_| DeviceError::Other("the shape has a negative length".into()))
@@ -74,7 +86,7 @@ impl Located {
         let memory = match (start, stream) {
             _ if span.is_empty() => Memory::Host(&[]),
             (None, _) => return Err(DeviceError::Other("it has no memory, or its memory was freed".into())),
-            (Some(start), Some(stream)) => Memory::Device { start, length: span.len(), stream },
+            (Some(start), Some(stream)) => Memory::Device(DeviceMemory { start, length: span.len(), stream }),
             // SAFETY: the caller's promise.
             (Some(start), None) => Memory::Host(unsafe { std::slice::from_raw_parts(start as *const u8, span.len()) }),
         };
@@ -85,24 +97,10 @@ impl Located {
 impl<'a> Source<'a> {
     /// `None` if `memory` is too short for the tensor, whose address counts from the start of `memory`.
     pub fn in_bytes(tensor: Located, memory: &'a [u8]) -> Option<Self> {
-        let view = TensorView::strided(memory.get(tensor.first..)?, tensor.dtype, &tensor.shape, &tensor.strides);
-        Some(Self { memory: Memory::Host(view.ok()?.memory()), tensor })
+        Some(Self { memory: Memory::Host(tensor.view(memory.get(tensor.first..)?).ok()?.memory()), tensor })
     }
 
     pub fn layout(&self) -> &str {
         &self.tensor.layout
-    }
-
-    pub(crate) fn host_bytes(&self) -> Option<&'a [u8]> {
-        if let Memory::Host(bytes) = self.memory { Some(bytes) } else { None }
-    }
-}
-
-impl Memory<'_> {
-    pub fn len(&self) -> usize {
-        match *self {
-            Self::Host(bytes) => bytes.len(),
-            Self::Device { length, .. } => length,
-        }
     }
 }

@@ -7,7 +7,7 @@ use tensortap_format::TensorView;
 use tensortap_format::entry::{Data, Outcome, Role, TensorTraits, Value};
 
 use super::Session;
-use crate::device::{DeviceError, Source, backlog};
+use crate::device::{DeviceError, Memory, Source, backlog};
 use crate::{CallHandle, CallSpec};
 
 impl Session {
@@ -48,21 +48,23 @@ impl Session {
         source: Source,
     ) -> Result<(), DeviceError> {
         let Some(symbols) = self.symbols().filter(|_| call.wants(role)) else { return Ok(()) };
-        let (host_bytes, Source { tensor, memory }) = (source.host_bytes(), source);
+        let Source { tensor, memory } = source;
         let traits = TensorTraits { layout: symbols.intern(&tensor.layout), ..TensorTraits::default() };
-        let (session, slot) = (self.clone(), symbols.intern(slot));
+        let slot = symbols.intern(slot);
+        let value = move |view| [Value { role, slot, data: Data::Tensor(view, traits) }];
+        let memory = match memory {
+            Memory::Host(bytes) => {
+                return tensor.view(bytes).map(|view| self.record_host_in_order(call, value(view), None));
+            }
+            Memory::Device(memory) => memory,
+        };
+        let session = self.clone();
         let read = move |bytes: Result<&[u8], DeviceError>| {
-            let view =
-                bytes.and_then(|bytes| Ok(TensorView::strided(bytes, tensor.dtype, &tensor.shape, &tensor.strides)?));
+            let view = bytes.and_then(|bytes| tensor.view(bytes));
             let data = view.map_or_else(|error| session.lost(&error), |view| Data::Tensor(view, traits));
             session.record(call, [Value { role, slot, data }], None);
         };
-        match (host_bytes, backlog::busy()) {
-            (Some(bytes), None) => read(Ok(bytes)),
-            (_, Some(backlog)) => backlog.copy(memory, Box::new(read))?,
-            (None, None) => backlog::start(&self.config())?.copy(memory, Box::new(read))?,
-        }
-        Ok(())
+        backlog::start(&self.config())?.copy(memory, Box::new(read))
     }
 
     /// Lists a tensor that could not be read, and marks the step as incomplete.

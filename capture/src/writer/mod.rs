@@ -5,6 +5,7 @@ mod file;
 mod log;
 pub mod private;
 mod segment;
+mod signals;
 mod store;
 mod thread;
 
@@ -22,7 +23,7 @@ use crate::config::Config;
 use crate::course::Course;
 use crate::queue::{Producer, queue};
 use crate::symbols::Symbols;
-pub use thread::block_signals;
+pub use signals::block_signals;
 
 /// Most calls hand over one or two at a time, which then need no allocation.
 pub type Values = smallvec::SmallVec<[Value<Arc<Content>>; 2]>;

@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
-use super::thread::block_signals;
+use super::block_signals;
 
 pub fn create_folder(path: &Path) -> io::Result<()> {
     let create = || DirBuilder::new().recursive(true).mode(0o750).create(path);

@@ -67,9 +67,8 @@ impl PayloadStore {
         }
     }
 
-    /// The folder, and the id of the next segment in it.
-    pub fn place(&self) -> (PathBuf, SegmentId) {
-        (self.folder.clone(), self.next_id)
+    pub fn next_segment(&self) -> u32 {
+        self.next_id.number
     }
 
     pub fn is_between_payloads(&self) -> bool {

@@ -1,7 +1,6 @@
 //! The writer thread's loop, and what it does when a write fails.
 
 use std::io;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -14,7 +13,7 @@ use tensortap_format::layout::SegmentId;
 use super::budget::{Budget, Spent};
 use super::log::{Bookmark, StepLog};
 use super::store::{Inheritance, PayloadStore};
-use super::{Message, Troubles};
+use super::{Message, Troubles, block_signals};
 use crate::claim::Claim;
 use crate::config::Config;
 use crate::course::Course;
@@ -27,10 +26,10 @@ type Stored = io::Result<Option<(Digest, Location)>>;
 /// files are made whole. If more comes, they are opened again.
 const NAPS_BEFORE_ENDING_A_TOKEN: u32 = 10;
 
-/// A token that was ended and can be added to.
+/// A token that was ended and can be added to. One is kept for each token of the run, so it is small.
+#[derive(Clone, Copy)]
 struct Resumable {
-    folder: PathBuf,
-    next_segment: SegmentId,
+    next_segment: u32,
     log: Bookmark,
 }
 
@@ -150,19 +149,19 @@ impl Files {
     fn open_files(&mut self, header: Box<Header>, claim: &Claim) -> io::Result<(StepLog, PayloadStore)> {
         let symbols = self.symbols.clone();
         let earlier = self.course.tokens().and_then(|_| self.ended_tokens.insert(self.step, None));
-        let (log, folder, first_segment) = match earlier {
+        let folder = claim.step_folder(self.step);
+        let (log, number) = match earlier {
             Some(None) => return Err(io::Error::other("an earlier failure closed its files")),
-            Some(Some(token)) if token.folder.exists() => {
-                (StepLog::resume(&token.folder, token.log, symbols)?, token.folder, token.next_segment)
-            }
+            Some(Some(token)) if folder.exists() => (StepLog::resume(&folder, token.log, symbols)?, token.next_segment),
             earlier => {
-                let folder = claim.create_step(self.step)?;
+                claim.create_step(self.step)?;
                 let mut log = StepLog::create(&folder, &Entry::Header(header), symbols)?;
                 let removed = earlier.flatten().map(|token| token.next_segment);
                 removed.inspect(|_| log.add(&Entry::Gap("its first part was removed while the program ran".into())));
-                (log, folder, removed.unwrap_or(SegmentId { step: self.step, number: 0 }))
+                (log, removed.unwrap_or(0))
             }
         };
+        let first_segment = SegmentId { step: self.step, number };
         Ok((log, PayloadStore::new(folder, first_segment, self.compress, std::mem::take(&mut self.inheritance))))
     }
 
@@ -210,14 +209,14 @@ impl Files {
 
     fn end_step(&mut self, gap: Option<String>) {
         let Some((log, store)) = self.open.take() else { return };
-        let ((folder, next_segment), bookmark) = (store.place(), log.bookmark());
+        let resumable = Resumable { next_segment: store.next_segment(), log: log.bookmark() };
         let (inheritance, sealed) = store.finish(&mut self.budget);
         self.inheritance = inheritance;
         let gap = gap.or(sealed.err().map(|error| format!("a file of tensors could not be finished: {error}")));
         gap.iter().for_each(|why| self.tell(why));
         let is_token = self.course.tokens().is_some();
         if is_token && gap.is_none() {
-            self.ended_tokens.insert(self.step, Some(Resumable { folder, next_segment, log: bookmark }));
+            self.ended_tokens.insert(self.step, Some(resumable));
         }
         let last: Vec<_> = gap.map(Entry::Gap).into_iter().chain([Entry::End]).collect();
         if let Err(error) = log.seal(&last, !is_token, &mut self.budget) {
@@ -230,15 +229,5 @@ impl Files {
             tracing::warn!("step {} is incomplete: {problem}", self.step);
             self.told.push(problem.into());
         }
-    }
-}
-
-/// The host's signals are for the host's threads, and a file size limit must not kill it with SIGXFSZ.
-pub fn block_signals() {
-    let mut all = std::mem::MaybeUninit::uninit();
-    // SAFETY: `sigfillset` initialises the set before `pthread_sigmask` reads it.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), std::ptr::null_mut());
     }
 }

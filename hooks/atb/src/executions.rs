@@ -23,7 +23,7 @@ const MAX_TENSORS: u64 = 256;
 const NOT_COPIED: &str = "ATB did not copy it from the device";
 
 pub struct Executions {
-    pub session: Arc<Session>,
+    session: Arc<Session>,
     config: Arc<Config>,
     /// By top-level id, since several threads may each be executing one.
     latest: HashMap<u64, Execution>,

@@ -5,6 +5,7 @@
 //! times for each token, so gates take no lock and allocate nothing.
 
 mod config_file;
+mod devices;
 mod executions;
 mod graph;
 mod latest;

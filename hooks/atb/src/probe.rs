@@ -1,16 +1,16 @@
 //! One process's probe. It comes into being at ATB's first call, so a process that only inherits the preload has none.
 
 use std::os::unix::fs::DirBuilderExt;
-use std::path::Path;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 use std::{fs, io};
 
 use parking_lot::Mutex;
-use tensortap_capture::{Process, Session, Tokens, write_file};
-use tensortap_format::entry::{Rank, Step};
+use tensortap_capture::device::PerProcess;
+use tensortap_capture::write_file;
 
+use crate::devices::Devices;
 use crate::executions::Executions;
 use crate::latest::Latest;
 use crate::path::Folder;
@@ -23,25 +23,16 @@ use crate::topology::Topology;
 const MAX_WARNINGS: usize = 8;
 
 static SOURCE: OnceLock<Option<Source>> = OnceLock::new();
-static PROBE: Latest<Probe> = Latest::empty();
+static PROBE: PerProcess<OnceLock<Probe>> = PerProcess::new();
 
 pub struct Probe {
-    process: Process,
-    is_forked: bool,
     source: &'static Source,
     settings: Latest<Settings>,
     file_version: Mutex<Option<(SystemTime, u64)>>,
     has_pass_ended: AtomicBool,
     topology: Topology,
-    /// `None` once the process is exiting.
-    devices: Mutex<Option<Vec<Arc<Device>>>>,
+    devices: Devices,
     warnings: Mutex<Vec<String>>,
-}
-
-struct Device {
-    id: Option<u32>,
-    session: Arc<Session>,
-    executions: Mutex<Executions>,
 }
 
 impl Probe {
@@ -54,45 +45,41 @@ impl Probe {
                 let tell = |error| tracing::error!("{error}. The program goes on, and ATB is not recorded");
                 Source::from_environment().map_err(tell).ok()?
             });
-            Self::start(source.as_ref()?)
+            source.as_ref().map(|source| PROBE.get_or_default().get_or_init(|| Self::new(source)))
         })
     }
 
     /// A forked child gets a probe of its own, since its parent's locks may be held.
     #[inline]
     pub fn running() -> Option<&'static Self> {
-        PROBE.get().filter(|probe| probe.process.is_current())
+        PROBE.get()?.get()
     }
 
     #[cold]
-    fn start(source: &'static Source) -> Option<&'static Self> {
-        let probe = Self {
-            process: Process::current(),
-            is_forked: PROBE.get().is_some(),
-            source,
-            settings: Latest::empty(),
-            file_version: Mutex::new(source.watched.as_ref().and_then(|file| file.modified())),
-            has_pass_ended: AtomicBool::new(false),
-            topology: Topology::new(),
-            devices: Mutex::new(Some(Vec::new())),
-            warnings: Mutex::default(),
-        };
+    fn new(source: &'static Source) -> Self {
+        let file_version = Mutex::new(source.watched.as_ref().and_then(|file| file.modified()));
         let settings = source.load().unwrap_or_else(|error| {
             tracing::error!("{error}. The program goes on, and nothing is recorded until the file is put right");
             source.nothing()
         });
-        probe.settings.replace_if(|_| true, settings);
         if source.is_from_launcher() {
             // By this folder, the launcher knows that ATB called.
             _ = fs::DirBuilder::new().mode(0o750).create(source.root().join(Request::TENSORS));
         }
-        PROBE.replace_if(|older| !older.process.is_current(), probe);
-        Self::running()
+        Self {
+            source,
+            settings: Latest::new(settings),
+            file_version,
+            has_pass_ended: AtomicBool::new(false),
+            topology: Topology::new(),
+            devices: Devices::new(source),
+            warnings: Mutex::default(),
+        }
     }
 
     #[inline]
     pub fn selection(&self) -> &Selection {
-        &self.settings().selection
+        &self.settings.get().selection
     }
 
     /// ATB asks this at every Setup of a top-level operation, and once for anything inside one.
@@ -152,24 +139,14 @@ impl Probe {
     /// Marks the current token of every device as incomplete.
     pub fn add_gap(&self, why: &str) {
         self.warn(why.into());
-        self.devices.lock().iter().flatten().for_each(|device| device.session.add_gap(why));
+        self.devices.add_gap(why);
     }
 
     /// Waits for the files. Threads that go on executing are no longer recorded.
     pub fn finish(&self) {
-        // `exit` may come from a signal handler that interrupted this very thread.
-        let Some(devices) = self.devices.try_lock_for(Duration::from_secs(10)).and_then(|mut all| all.take()) else {
-            return;
-        };
-        if devices.is_empty() && !self.source.is_from_launcher() {
+        if self.devices.finish() == Some(0) && !self.source.is_from_launcher() {
             tracing::warn!("ATB ran, but nothing was recorded: the config is off, or selects none of the executions");
         }
-        devices.iter().for_each(|device| device.session.finish_at_exit());
-    }
-
-    #[inline]
-    fn settings(&self) -> &'static Settings {
-        self.settings.get().expect("a probe starts with settings")
     }
 
     #[cold]
@@ -178,7 +155,7 @@ impl Probe {
         let version = self.source.watched.as_ref().and_then(|file| file.modified());
         if std::mem::replace(&mut *known, version) != version {
             match self.source.load() {
-                Ok(settings) => self.settings.replace_if(|_| true, settings),
+                Ok(settings) => self.settings.replace(settings),
                 Err(error) => tracing::warn!("{error}. The previous config stays in force"),
             }
         }
@@ -186,34 +163,10 @@ impl Probe {
 
     /// Before CANN 8.3, ATB has no gate that knows the folder, so the selection is applied again.
     fn record(&self, folder: Folder, add: impl FnOnce(&mut Executions, &Settings)) {
-        let settings = self.settings();
-        if settings.selection.wants_folder(folder)
-            && let Some(device) = self.device(folder, settings)
-        {
-            add(&mut device.executions.lock(), settings);
+        let settings = self.settings.get();
+        if settings.selection.wants_folder(folder) {
+            self.devices.record(folder, settings, |executions| add(executions, settings));
         }
-    }
-
-    fn device(&self, folder: Folder, settings: &Settings) -> Option<Arc<Device>> {
-        let mut devices = self.devices.lock();
-        let devices = devices.as_mut()?;
-        if let Some(known) = devices.iter().find(|device| device.id == folder.device) {
-            return Some(known.clone());
-        }
-        // A path that was made before a fork has the parent's pid.
-        let pid = if self.is_forked { std::process::id().into() } else { folder.pid };
-        let name = format!("{}_{pid}", folder.device.map_or(-1, i64::from));
-        let tokens = Tokens {
-            folder: self.source.tensors.map(|tensors| Path::new(tensors).join(name)),
-            filtered: settings.selection.is_filtered(),
-        };
-        let session = Arc::new(Session::for_tokens(settings.config.clone(), tokens));
-        session.set_rank(Rank(folder.device.unwrap_or(0)), 0);
-        session.go_to(Step(folder.token));
-        session.start();
-        let executions = Mutex::new(Executions::new(session.clone(), settings));
-        devices.push(Arc::new(Device { id: folder.device, session, executions }));
-        devices.last().cloned()
     }
 
     fn tell_of_strange_path(&self, path: &[u8]) {

@@ -11,6 +11,8 @@ use crate::selection::{Family, Selection};
 /// What stays as it is while the program runs.
 pub struct Source {
     origin: Origin,
+    /// Of the process that read the environment.
+    pub pid: u32,
     /// For the sessions. The settings replace its task.
     config: Config,
     /// In the root, the folder of `<device>_<pid>/<token>/`. Without it, the root has `step<N>/rank<R>/`.
@@ -55,6 +57,7 @@ impl Source {
     }
 
     fn new(origin: Origin) -> Result<Self, ConfigError> {
+        let pid = std::process::id();
         let (request, tensors, topology) = match &origin {
             Origin::Launcher(request) => (request, Request::TENSORS, ""),
             Origin::Msprobe(request) => (request, "data", "info"),
@@ -63,7 +66,7 @@ impl Source {
                 let folder = |name| is_about_operations(&config).then(|| config.dump_path.join(name));
                 let (layers, models) = (folder("layer"), folder("model"));
                 let watched = config.dump_enable.map(|_| source.clone());
-                return Ok(Self { origin, config, tensors: None, layers, models, tiling: None, watched });
+                return Ok(Self { origin, pid, config, tensors: None, layers, models, tiling: None, watched });
             }
         };
         let overrides = [("dump_path".into(), request.root.to_string_lossy().into())].into_iter().collect();
@@ -77,6 +80,7 @@ impl Source {
             watched: request.file.clone().map(|file| ConfigSource { file: Some(file), ..ConfigSource::default() }),
             config,
             origin,
+            pid,
         })
     }
 

@@ -7,6 +7,7 @@ use tensortap_format::{DType, Shape};
 
 use crate::operators::{Label, Style, Tensors, raw};
 use crate::plans::{Plans, Views};
+use crate::route::Route;
 pub use crate::view::Handle;
 use crate::view::{self, View};
 use crate::window::{self, Launch};
@@ -72,7 +73,10 @@ pub unsafe fn hand_over(first: &str, second: &str, records: &[Record], stream: S
     let Some(label) = Label::parse(first, second) else { return };
     let thread = std::thread::current().id();
     window::with_state(|state| {
-        let Some(session) = &state.session else { return };
+        // After an earlier session opened the seam, CANN's own dump comes this way too.
+        let Some(session) = state.session.as_ref().filter(|_| !matches!(state.route, Route::Callback(_))) else {
+            return;
+        };
         if let Some(launch) = state.launches.remove(&thread).filter(|_| label.style != Style::Aclnn) {
             state.plans.skip_one_of(&launch.name);
         }

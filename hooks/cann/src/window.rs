@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::ffi::CStr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
@@ -11,21 +10,13 @@ use std::time::{Duration, Instant};
 
 use parking_lot::ReentrantMutex;
 use tensortap_capture::Session;
-use tensortap_capture::config::{CannRoute, Level};
-use tensortap_capture::device::library::{find, is_interposed};
+use tensortap_capture::config::Level;
 use tensortap_capture::device::{PerProcess, Runtime};
 
-use crate::DUMP_LIBRARY;
-use crate::callback::{self, OfficialDump};
 use crate::operators::Operators;
 use crate::plans::Plans;
+use crate::route::{self, Route};
 
-pub const SWITCH: &CStr = c"_ZN3Adx18AdumpGetDumpSwitchENS_8DumpTypeE";
-/// `AdumpDumpTensorV2` in the old and the new string ABI.
-pub const HANDOVERS: [&CStr; 2] = [
-    c"_ZN3Adx17AdumpDumpTensorV2ERKSsS1_RKSt6vectorINS_12TensorInfoV2ESaIS3_EEPv",
-    c"_ZN3Adx17AdumpDumpTensorV2ERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEES7_RKSt6vectorINS_12TensorInfoV2ESaIS9_EEPv",
-];
 /// How long a queue thread may launch nothing before what it holds is given up.
 const QUEUE_PATIENCE: Duration = Duration::from_secs(10);
 
@@ -56,7 +47,7 @@ pub(crate) struct State {
     /// Second phases that have handed nothing over yet.
     pub launches: HashMap<ThreadId, Launch>,
     pub has_silent_launches: bool,
-    route: Route,
+    pub route: Route,
     has_fired: bool,
     /// What it would mean if nothing had come by the route that this step used.
     silence: Option<&'static str>,
@@ -68,15 +59,6 @@ pub(crate) struct Launch {
     pub executor: Option<usize>,
 }
 
-#[derive(Default)]
-enum Route {
-    #[default]
-    Closed,
-    Seam,
-    Callback(OfficialDump),
-    Failed(String),
-}
-
 /// Whether CANN should be told that dumping is on.
 pub fn is_seam_open() -> bool {
     TAP.get().is_some_and(|tap| tap.is_seam_open.load(Acquire))
@@ -85,10 +67,6 @@ pub fn is_seam_open() -> bool {
 /// Whether CANN was ever told so, and may therefore hand over tensors that its own dump did not ask for.
 pub fn has_opened_seam() -> bool {
     TAP.get().is_some_and(|tap| tap.has_opened_seam.load(Acquire))
-}
-
-pub fn is_preloaded() -> bool {
-    is_interposed(DUMP_LIBRARY, SWITCH)
 }
 
 /// Makes a change to a session, with CANN's operators on the right side of it.
@@ -176,7 +154,7 @@ impl State {
 
     fn open(&mut self, session: &Arc<Session>) {
         let is_wanted = session.is_recording() && session.config().level == Level::L2;
-        self.route = if is_wanted { choose_route(session).unwrap_or_else(Route::Failed) } else { Route::Closed };
+        self.route = if is_wanted { route::choose(session).unwrap_or_else(Route::Failed) } else { Route::Closed };
         let (tap, is_seam) = (TAP.get_or_default(), matches!(self.route, Route::Seam));
         // Other threads read these with no lock, and whoever sees one must see those before it.
         tap.has_opened_seam.fetch_or(is_seam, Release);
@@ -215,26 +193,6 @@ impl State {
         }
         if change == Change::Finish {
             self.session = None;
-        }
-    }
-}
-
-fn choose_route(session: &Arc<Session>) -> Result<Route, String> {
-    // SAFETY: they are read as plain pointers.
-    let has_handover = || HANDOVERS.iter().any(|name| unsafe { find::<*const ()>(DUMP_LIBRARY, name) }.is_some());
-    let is_preloaded = is_preloaded();
-    match session.config().cann_route {
-        CannRoute::Preload if is_preloaded => Ok(Route::Seam),
-        CannRoute::Preload => Err("libtensortap.so was not preloaded; use `tensortap dump --level L2`".into()),
-        CannRoute::Auto if is_preloaded && has_handover() => Ok(Route::Seam),
-        route => {
-            Runtime::loaded().map_err(|error| error.to_string())?;
-            let reason = match route {
-                CannRoute::Callback => "\"cann_route\" asks for it",
-                _ if has_handover() => "libtensortap.so was not preloaded, as `tensortap dump --level L2` would do",
-                _ => "this CANN is too old for the preloaded hook",
-            };
-            callback::start(session, reason).map(Route::Callback).map_err(|error| error.to_string())
         }
     }
 }

@@ -6,7 +6,7 @@ LINK = $(CXX) $(FLAGS) $< -o $@ -L$(OUT) -latb '-Wl,-rpath,$$ORIGIN'
 $(OUT)/decoder: main.cpp $(wildcard *.h) $(OUT)/libatb.so
 	$(LINK)
 
-$(OUT)/gates $(OUT)/traffic: $(OUT)/%: %.cpp $(OUT)/libatb.so
+$(OUT)/gates $(OUT)/serving $(OUT)/traffic: $(OUT)/%: %.cpp $(OUT)/libatb.so
 	$(LINK) -O2
 
 $(OUT)/libatb.so: probe.cpp operation.cpp probe.h operation.h

@@ -13,9 +13,12 @@ def write_private(path: Path, content: bytes) -> None:
     for folder in reversed(path.parents):
         folder.mkdir(0o750, exist_ok=True)
     unfinished = path.with_name(f".{path.name}.{os.getpid()}")
-    unfinished.touch(0o640)
-    unfinished.write_bytes(content)
-    unfinished.replace(path)
+    try:
+        unfinished.touch(0o640)
+        unfinished.write_bytes(content)
+        unfinished.replace(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: object) -> None:

@@ -71,8 +71,13 @@ def _launch_folder() -> Path:
 def _attach_to_trainer(module: str, name: str) -> None:
     trainer = getattr(sys.modules[module], name)
     _wrap_fit(trainer)
-    # Recipes such as DAPO bring their own `fit`.
-    trainer.__init_subclass__ = classmethod(_wrap_fit)
+
+    def subclassed(subclass: Any, **options: Any) -> None:
+        """Recipes such as DAPO bring their own `fit`."""
+        super(trainer, subclass).__init_subclass__(**options)
+        _wrap_fit(subclass)
+
+    trainer.__init_subclass__ = classmethod(subclassed)
 
 
 def _wrap_fit(trainer: Any) -> None:
@@ -111,10 +116,12 @@ def _begin(stack: contextlib.ExitStack, trainer: Any, arguments: list[Any], path
         logger.warning("The collector is off: `msprobe` is not True in %s", path)
         return
     collector = stack.enter_context(Collector(settings, trainer))
-    # 0.9's `fit` is given the rollout manager, and the earlier ones have it already.
-    manager = getattr(trainer, "async_rollout_manager", None) or arguments[0]
     adapter = QueuedTrainer if hasattr(trainer, "replay_buffer") else PaddedTrainer
-    adapter(collector, trainer, stack).attach(manager)
+    # A run that was to replay must not train on other data instead.
+    with contextlib.nullcontext() if collector.is_replaying else collector.guard("this kind of trainer"):
+        # 0.9's `fit` is given the rollout manager, and the earlier ones have it already.
+        manager = getattr(trainer, "async_rollout_manager", None) or arguments[0]
+        adapter(collector, trainer, stack).attach(manager)
 
 
 def _settings_path(config: Any) -> str | None:

@@ -18,6 +18,9 @@ from tensortap.verl.replay import Replay, rollout_file
 from tensortap.verl.root import Root
 from tensortap.verl.settings import GENERATE, SWITCHES, Settings
 
+# When one worker has raised, the others may wait in a collective for ever, and the run must still be able to fail.
+_TIMEOUT_AFTER_FAILURE_S = 10.0
+
 
 class Collector:
     """Wrong settings and missing rollouts stop the run before it trains. A failure to record never does."""
@@ -82,17 +85,21 @@ class Collector:
                 self._stages[stage] = order, _holders(self._trainer, stage)
                 self._tell(stage, "start")
 
-    def stop(self, stage: str) -> None:
+    def stop(self, stage: str, timeout: float | None = None) -> None:
         if stage in self._stages and self._stages[stage][0].step == self._step:
-            self._tell(stage, "stop")
+            self._tell(stage, "stop", timeout)
 
     @contextlib.contextmanager
     def stage(self, stage: str) -> Iterator[None]:
         self.start(stage)
         try:
             yield
-        finally:
-            self.stop(stage)
+        except BaseException as error:
+            if self._is_writing and self._step in self._settings.span("step"):
+                self._root.add_gap(f"{stage} raised {type(error).__name__} in step {self._step}")
+            self.stop(stage, _TIMEOUT_AFTER_FAILURE_S)
+            raise
+        self.stop(stage)
 
     @contextlib.contextmanager
     def guard(self, what: str) -> Iterator[None]:
@@ -109,7 +116,7 @@ class Collector:
         if self._is_writing and not self._was_selected and error is None:
             steps = f"step_start is {self._settings.step_start} and step_end is {self._settings.step_end}"
             alarm(f"no step was recorded: {steps}, and the run's last step, counted from 0, was {self._step}")
-        self._finish()
+        self._finish(None if error is None else _TIMEOUT_AFTER_FAILURE_S)
 
     def _is_selected(self) -> bool:
         self._follow_trainer()
@@ -130,17 +137,17 @@ class Collector:
             self._key_data.go_to(step)
         self._step, self._rollouts = step, 0
 
-    def _finish(self) -> None:
+    def _finish(self, timeout: float | None = None) -> None:
         for stage in self._stages:
-            self._tell(stage, "finish")
+            self._tell(stage, "finish", timeout)
         self._stages.clear()
         if self._key_data is not None:
             self._key_data.finish()
 
-    def _tell(self, stage: str, action: str) -> None:
+    def _tell(self, stage: str, action: str, timeout: float | None = None) -> None:
         order, holders = self._stages[stage]
         with self.guard(stage):
-            holders.tell(action, order)
+            holders.tell(action, order, timeout)
 
     def _warn_of_idle_switches(self) -> None:
         settings, trainer = self._settings, self._trainer

@@ -1,14 +1,13 @@
 """Reaching the processes in which vLLM or SGLang runs the model.
 
-They are descendants of a rollout server, which is a Ray actor, and are no actors themselves. Each listens on a local
-socket, to which only a process with the same multiprocessing key can connect.
+They are descendants of a rollout server, which is a Ray actor, and are no actors themselves. Each takes its orders
+through a `channel`.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import hashlib
 import importlib
 import json
 import multiprocessing
@@ -16,10 +15,10 @@ import os
 import sys
 import threading
 import traceback
-from multiprocessing.connection import Client, Listener
 from typing import TYPE_CHECKING, Any, Callable
 
 from tensortap._imports import after_import
+from tensortap.verl import channel
 
 if TYPE_CHECKING:
     from tensortap.verl.layers import Order
@@ -45,28 +44,19 @@ def tell(action: str, _server: object, order: Order) -> int:
     """Runs in a rollout server. Returns how many of its processes hold a model."""
     import psutil
 
-    reached = 0
-    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
-        try:
-            connection = Client(_address(process.pid), "AF_UNIX", multiprocessing.current_process().authkey)
-        except ConnectionRefusedError:
-            continue
-        with connection:
-            connection.send_bytes(json.dumps([action, order]).encode())
-            if problem := connection.recv_bytes().decode():
-                raise RuntimeError(problem)
-        reached += 1
-    return reached
+    request, family = (
+        json.dumps([action, order]).encode(),
+        [psutil.Process(), *psutil.Process().children(recursive=True)],
+    )
+    # All are told before any problem is raised, or some would go on recording.
+    problems = [answer for process in family if (answer := channel.ask(process.pid, request)) is not None]
+    if problem := next(filter(None, problems), None):
+        raise RuntimeError(problem.decode())
+    return len(problems)
 
 
 class _ImportsUs:
     """A spawned process has to import this package to receive one."""
-
-
-def _address(pid: int) -> str:
-    """Containers on the host's network share these names, and may have equal process ids."""
-    family = hashlib.sha256(multiprocessing.current_process().authkey).hexdigest()[:16]
-    return f"\0tensortap-{family}-{pid}"
 
 
 def _attach_to_runner(module: str) -> None:
@@ -99,8 +89,7 @@ class _Engine:
         self._lock = threading.RLock()
         with contextlib.suppress(OSError):
             # If this fails, the trainer finds no engine, and says so.
-            listener = Listener(_address(os.getpid()), "AF_UNIX", authkey=multiprocessing.current_process().authkey)
-            threading.Thread(target=self._serve, args=(listener,), name="tensortap", daemon=True).start()
+            channel.listen(self._answer)
 
     def run(self, runner: Any, batch: Callable[[], Any]) -> Any:
         with self._lock:
@@ -116,14 +105,11 @@ class _Engine:
                 self._token += 1
                 return batch()
 
-    def _serve(self, listener: Listener) -> None:
-        while True:
-            with contextlib.suppress(OSError, EOFError, multiprocessing.AuthenticationError), listener.accept() as peer:
-                request = peer.recv_bytes()
-                with self._lock:
-                    self._guarded(functools.partial(self._obey, request))
-                    problem, self._problem = self._problem, ""
-                peer.send_bytes(problem.encode())
+    def _answer(self, request: bytes) -> bytes:
+        with self._lock:
+            self._guarded(functools.partial(self._obey, request))
+            problem, self._problem = self._problem, ""
+        return problem.encode(errors="backslashreplace")
 
     def _obey(self, request: bytes) -> None:
         action, fields = json.loads(request)

@@ -17,21 +17,21 @@ class Workers:
     def __init__(self, group: Any) -> None:
         self._group = group
 
-    def tell(self, action: str, order: Order) -> None:
+    def tell(self, action: str, order: Order, timeout: float | None) -> None:
         work = getattr(layers, action)
-        _wait([_send(worker, work, order) for worker in self._group.workers])
+        _wait([_send(worker, work, order) for worker in self._group.workers], timeout)
 
 
 class Replicas:
     def __init__(self, replicas: list[Any]) -> None:
         self._replicas = replicas
 
-    def tell(self, action: str, order: Order) -> None:
+    def tell(self, action: str, order: Order, timeout: float | None) -> None:
         work, calls, ranks = functools.partial(engines.tell, action), [], 0
         for replica in self._replicas:
             calls += [_send(server, work, order._replace(first_rank=ranks)) for server in replica.servers]
             ranks += replica.world_size
-        if (reached := sum(_wait(calls))) < max(ranks, 1):
+        if (reached := sum(_wait(calls, timeout))) < max(ranks, 1):
             raise LookupError(f"only {reached} of the rollout engine's {ranks} processes run a known model runner")
 
 
@@ -39,6 +39,6 @@ def _send(actor: Any, work: Callable[..., object], order: Order) -> Any:
     return actor.__ray_call__.remote(work, order)
 
 
-def _wait(calls: list[Any]) -> list[Any]:
-    results: list[Any] = ray.get(calls)
+def _wait(calls: list[Any], timeout: float | None) -> list[Any]:
+    results: list[Any] = ray.get(calls, timeout=timeout)
     return results
