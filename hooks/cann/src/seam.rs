@@ -7,6 +7,7 @@ use tensortap_format::{DType, Shape};
 
 use crate::operators::{Label, Style, Tensors, raw};
 use crate::plans::{Plans, Views};
+use crate::route::Route;
 pub use crate::view::Handle;
 use crate::view::{self, View};
 use crate::window::{self, Launch};
@@ -49,9 +50,19 @@ pub fn planning_list(role: Role, list: Handle) {
 pub fn launching(name: &str, executor: usize) {
     if window::is_seam_open() {
         window::with_state(|state| {
-            let earlier = state.launches.insert(std::thread::current().id(), Launch { name: name.into(), executor });
+            let launch = Launch { name: name.into(), executor: Some(executor) };
+            let earlier = state.launches.insert(std::thread::current().id(), launch);
             // An in-place call may go on to the second phase of its plain form.
-            state.has_silent_launches |= earlier.is_some_and(|earlier| earlier.executor != executor);
+            state.has_silent_launches |= earlier.is_some_and(|earlier| earlier.executor != Some(executor));
+        });
+    }
+}
+
+/// The second phase has come to its executor.
+pub fn running() {
+    if window::is_seam_open() {
+        window::with_state(|state| {
+            state.launches.entry(std::thread::current().id()).and_modify(|launch| launch.executor = None);
         });
     }
 }
@@ -62,7 +73,10 @@ pub unsafe fn hand_over(first: &str, second: &str, records: &[Record], stream: S
     let Some(label) = Label::parse(first, second) else { return };
     let thread = std::thread::current().id();
     window::with_state(|state| {
-        let Some(session) = &state.session else { return };
+        // After an earlier session opened the seam, CANN's own dump comes this way too.
+        let Some(session) = state.session.as_ref().filter(|_| !matches!(state.route, Route::Callback(_))) else {
+            return;
+        };
         if let Some(launch) = state.launches.remove(&thread).filter(|_| label.style != Style::Aclnn) {
             state.plans.skip_one_of(&launch.name);
         }
