@@ -186,6 +186,13 @@ def test_a_noise_run_sets_the_limit_for_key_data():
     assert verdicts == ["within_noise", "diverged"]
 
 
+def test_a_noise_run_that_lacks_a_tag_says_nothing_of_its_noise():
+    save("golden", rollout())
+    save("target", {tag: value if tag == "responses" else value * 1.001 for tag, value in rollout().items()})
+    save("noise", {"responses": rollout()["responses"]})
+    assert tensortap.compare("target", "golden", noise="noise").verdict == tensortap.compare("target", "golden").verdict
+
+
 def record(root, stage, fault=False):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())

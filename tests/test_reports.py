@@ -150,12 +150,12 @@ def test_a_full_sheet_goes_on_in_the_next(faulty, cli):
 
 
 def test_text_from_a_dump_stays_text():
-    texts = ["=1+1", "1e5", '模型, "a"\n']
+    texts = ["=1+1", "1e5", '模型, "a"\n', "<r><t>a</t> & b</r>"]
     rows = rows_of([torch.ones(1), *texts], [torch.ones(1), *texts])
     assert [row["NPU max"] for row in rows[1:]] == ["'=1+1", *texts[1:]]
     sheet = openpyxl.load_workbook(tensortap.compare("target", "golden", "rows", xlsx=True).reports[0]).active
     column = [cell.value for cell in sheet[1]].index("NPU max")
-    found = [line[column] for line in sheet.iter_rows(min_row=3, max_row=5)]
+    found = [line[column] for line in sheet.iter_rows(min_row=3, max_row=6)]
     assert [(cell.data_type, cell.value) for cell in found] == [("s", text) for text in texts]
 
 

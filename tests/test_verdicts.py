@@ -416,7 +416,9 @@ def test_show_lists_records_and_stacks(cli):
     record(decoder(), "dump", tokens(), level="mix")
     listing = cli("show", "dump", "blocks.1.*LINEAR.forward", status=0).stdout
     assert listing.count("parameters.weight") == 6 and "blocks.0" not in listing
-    assert "return F.linear(" in cli("show", "dump", "linear", "--stack", status=0).stdout
+    stacks = cli("show", "dump", "linear", "--stack", status=0).stdout
+    assert "return F.linear(" in stacks and "_call_impl" not in stacks
+    assert stacks.count('record(decoder(), "dump"') == 1 < stacks.count("self.attention(")
     assert "no record matches" in cli("show", "dump", "absent", status=3).stdout
     assert subprocess.run("tensortap show dump '*' | head -1", shell=True, capture_output=True).stderr == b""
 

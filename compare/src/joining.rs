@@ -68,8 +68,7 @@ pub fn steps(dumps: [&Dump; 2]) -> Vec<[&[Unit]; 2]> {
 
 /// The dump's ranks in the step of `units`, or in the only step that was named.
 pub fn ranks_like<'a>(dump: &'a Dump, units: &[Unit]) -> &'a [Unit] {
-    let mut steps = dump.units.chunk_by(|a, b| a.step == b.step);
-    steps
-        .find(|step| dump.extent != Extent::Run || units.first().is_some_and(|unit| unit.step == step[0].step))
-        .unwrap_or_default()
+    let step = if dump.extent == Extent::Run { units.first() } else { dump.units.first() }.map(|unit| unit.step);
+    let rest = &dump.units[dump.units.partition_point(|unit| Some(unit.step) < step)..];
+    &rest[..rest.partition_point(|unit| Some(unit.step) == step)]
 }

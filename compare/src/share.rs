@@ -101,7 +101,7 @@ impl Share {
     pub fn save(&self, path: &Path) -> Result<()> {
         let mut bytes = Vec::from(FIRST_LINE);
         ciborium::into_writer(self, &mut bytes).map_err(io::Error::other).map_err(Error::at(path))?;
-        path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| fs::write(path, bytes)).map_err(Error::at(path))
+        crate::report::file::save(path, &bytes)
     }
 
     fn read(path: &Path) -> Result<Self> {

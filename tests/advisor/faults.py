@@ -295,6 +295,11 @@ def scaler_finds_its_scale(steps):
     scaled(steps, lambda *_: None, 4, init_scale=2.0**32, backoff_factor=2.0**-12)
 
 
+@case()
+def scaler_needs_many_steps(steps):
+    scaled(steps, lambda *_: None, 6, init_scale=2.0**27, backoff_factor=2.0**-2)
+
+
 @case(0, 0, "blocks.1.act", "backward")
 def scaler_skips_every_step(steps):
     scaled(steps, computes("blocks.1.act", steep, step=0), 4, init_scale=256.0)
@@ -466,6 +471,43 @@ def bit_flips_after_it_arrived(steps):
         x = models.features(rank)
         dist.recv(x, rank - 1) if rank % 2 else dist.send(x, rank + 1)
         model(spoil(x, 2 if is_at(1, 1, step) else 1))
+
+
+def dealt_out(steps, collective, size, factor, dtype=torch.float32):
+    """Each rank gets another part of what the ranks sent, and one element of rank 2's changes."""
+    model = models.mlp()
+    for step in steps(model, 2):
+        model(models.features(dist.get_rank()))
+        work = collective(got := torch.empty(size, dtype=dtype), torch.randn(256).to(dtype), async_op=True)
+        wait_unseen(work)
+        if factor != 1 and is_at(2, 1, step):
+            spoil(got, factor)
+        work.wait()
+
+
+@case(ranks=WORLD)
+def healthy_dealing(steps):
+    def both(got, sent, async_op):
+        dist.all_to_all_single(torch.empty_like(sent), sent)
+        return dist.reduce_scatter_tensor(got, sent, async_op=async_op)
+
+    dealt_out(steps, both, 64, 1, torch.bfloat16)
+
+
+@case(2, 1, "", "forward", ranks=WORLD)
+def grows_in_all_to_all(steps):
+    dealt_out(steps, dist.all_to_all_single, 256, 4)
+
+
+@case(0, 1, "", "forward", ranks=WORLD)
+def shrinks_in_all_to_all(steps):
+    """Only the totals show it, so the group's first rank stands for all."""
+    dealt_out(steps, dist.all_to_all_single, 256, 0.5)
+
+
+@case(2, 1, "", "forward", ranks=WORLD)
+def grows_in_reduce_scatter(steps):
+    dealt_out(steps, dist.reduce_scatter_tensor, 64, 8)
 
 
 @case(ranks=WORLD)

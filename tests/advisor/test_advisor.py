@@ -55,6 +55,7 @@ def test_it_names_the_origin_and_nothing_else(advise, name, level):
         ("same_inputs_other_result", "hardware", "For the same inputs"),
         ("weight_leaves_its_replicas", "weight", "blocks.2.up.weight differs from its replicas"),
         ("replicas_disagree", "hardware", "holds other data than rank 3 and 2 more"),
+        ("grows_in_all_to_all", "hardware", "more than all that was sent can give"),
         ("changed_in_transit", "hardware", "other data than rank 0 sent"),
     ],
 )
@@ -94,6 +95,19 @@ def test_what_is_harmless_is_dismissed_with_its_reason(advise):
 
 def test_one_skipped_step_is_not_every_step(advise):
     assert advise("scaler_finds_its_scale/L0/step0", status=0)["dismissed"]
+
+
+@pytest.mark.parametrize("level", faults.LEVELS)
+def test_a_healthy_runs_first_skipped_steps_alone_are_undetermined(advise, dumps, level):
+    dump = copied(dumps, f"scaler_needs_many_steps/{level}")
+    for folder in dump.glob("step[3-9]"):
+        shutil.rmtree(folder)
+    assert "Record later steps too" in advise(dump, status=3)["missing"][0]
+
+
+def test_damage_that_only_the_totals_show_is_not_put_down_to_one_rank(advise):
+    (finding,) = advise("shrinks_in_all_to_all/L0")["findings"]
+    assert finding["confidence"] == 0.5 and "any of its ranks" in finding["missing"][0]
 
 
 def test_a_later_step_alone_blames_the_weights(advise):

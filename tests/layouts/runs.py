@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from forking import run_forked
 from models import Calls
 from rewrites import as_megatron, as_vllm, fuse, gpt2, llama, mixture, phi, qwen, shard_by_hand, stage_of
+from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
@@ -183,10 +184,60 @@ def scored(record, rewrite=lambda model: model, with_positions=True, build=qwen)
         loss_of(model(input_ids=text, attention_mask=mask, **positions), text).backward()
 
 
+def by_context(record):
+    """Each rank has half of each sequence's tokens."""
+    own = torch.arange(10).chunk(2)[dist.get_rank()]
+    forward(record, input_ids=TEXT[:, own], position_ids=own[None])
+
+
+def padded_vocabulary(model):
+    model.resize_token_embeddings(64, mean_resizing=False)
+    return shard_by_hand(model, dist.group.WORLD)
+
+
+def decoding_alone(record):
+    model = qwen().eval()
+    with torch.no_grad():
+        cache = model(input_ids=TEXT[:, :9]).past_key_values
+        with record(model):
+            model(input_ids=TEXT[:, 9:], position_ids=torch.tensor([[9]]), past_key_values=cache)
+
+
+def chain(record, owners=(0, 0, 0, 0)):
+    """Each layer runs on the rank that `owners` names."""
+    torch.manual_seed(0)
+    model, x = nn.ModuleDict({"layers": nn.ModuleList(nn.Linear(8, 8) for _ in range(4))}), torch.randn(3, 8)
+    rank = dist.get_rank() if any(owners) else 0
+    with record(model), torch.no_grad():
+        for layer, owner, before in zip(model.layers, owners, (owners[0], *owners)):
+            if owner != before and rank in (owner, before):
+                dist.send(x, owner) if rank == before else dist.recv(x, before)
+            x = layer(x) if rank == owner else x
+
+
+def in_uneven_stages(record):
+    """Three replicas of the first stage, of which one feeds the second."""
+    rank = dist.get_rank()
+    chain(record, (rank, rank) if rank in (1, 2) else (0, 0, 3, 3))
+
+
+def experts(record, count):
+    """The ranks share out four experts, and each numbers its own from 0."""
+    torch.manual_seed(0)
+    layers, x = [nn.Linear(8, 8) for _ in range(4)], torch.randn(3, 8)
+    own = layers[dist.get_rank() * count :][:count] if count < 4 else layers
+    model = Calls(lambda self, x: sum(expert(x) for expert in self.experts), experts=nn.ModuleList(own))
+    with record(model), torch.no_grad():
+        result = model(x)
+        if count < 4:
+            dist.all_reduce(result)
+
+
 BOTH = ("tensor", "statistics")
 PACKED = torch.cat([row[:length] for row, length in zip(TEXT, LENGTHS)])
 POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS])
 MASK = (torch.arange(10) < torch.tensor(LENGTHS)[:, None]).long()
+LEFT_PADDED = torch.stack([row.roll(10 - length) for row, length in zip(TEXT * MASK, LENGTHS)])
 
 run("one", train, tasks=BOTH)
 run("one_tied", train, tied=True)
@@ -232,6 +283,17 @@ run("rollout_sharded", rollout, 2, rewrite=lambda model: shard_by_hand(model, di
 run("four_forward", forward, 4, rewrite=lambda model: shard_by_hand(model, dist.group.WORLD))
 run("two_forward", forward, 2, rewrite=lambda model: shard_by_hand(model, dist.group.WORLD))
 run("two_by_two", in_two_dimensions, 4)
+run("shuffled", train, batches=(TEXT.flip(0),))
+run("left_padded", forward, input_ids=LEFT_PADDED, attention_mask=MASK.flip(1))
+run("chain", chain)
+run("chain_in_two", chain, 2, owners=(0, 0, 1, 1))
+run("interleaved", chain, 2, owners=(0, 1, 0, 1))
+run("uneven", in_uneven_stages, 4)
+run("by_context", by_context, 2)
+run("padded_vocabulary", forward, 2, rewrite=padded_vocabulary)
+run("decoding_alone", decoding_alone)
+run("experts", experts, count=4)
+run("experts_shared_out", experts, 2, count=2)
 
 
 def run_rank(rank, world, names):

@@ -64,6 +64,8 @@ def says(sentences, words):
         ("vllm padded", "(30 tokens in 4)"),
         ("packed padded", "(30 tokens in 4)"),
         ("micro_batches one", "(40 tokens in 4)"),
+        ("shuffled one", "in another order"),
+        ("left_padded padded", "(30 tokens in 4)"),
         ("rollout scored", "(34 tokens in 3)"),
         ("scored rollout", "only forward was compared"),
         ("rollout scored_from_the_padding", "from different starts"),
@@ -133,6 +135,26 @@ def test_a_rank_without_its_peers_is_not_taken_for_the_model(cli, dumps, run):
     shutil.copytree(dumps / "tensor" / run, "half", ignore=shutil.ignore_patterns("rank1"))
     answer = cli("compare", "half", dumps / "tensor/one", "--json", status=3).answer
     assert says(answer["missing"], "ranks cannot be joined")
+
+
+@pytest.mark.parametrize(
+    ("pair", "words"),
+    [
+        ("interleaved chain", "ranks cannot be joined"),
+        ("uneven chain", "ranks cannot be joined"),
+        ("by_context one_forward", "sequences in the target only"),
+        ("experts_shared_out experts", "different experts under one name"),
+        ("padded_vocabulary one_forward", "shapes differ"),
+        ("decoding_alone one_forward", "whose beginning was not recorded"),
+    ],
+)
+def test_what_cannot_be_joined_neither_passes_nor_is_blamed(compare, pair, words):
+    assert says(compare(pair, status=3)["missing"], words)
+    compare(" ".join(reversed(pair.split())), status=3)
+
+
+def test_stages_of_bare_layers_are_joined(compare):
+    assert says(compare("chain_in_two chain", status=0)["notes"], "rank 0, then rank 1")
 
 
 def test_twins_are_compared_rank_by_rank(compare):

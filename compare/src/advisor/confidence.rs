@@ -17,6 +17,7 @@ pub enum Doubt {
     SenderUnknown,
     FewReferences,
     NoThirdRank,
+    ReceiverUnknown,
     MayDependOnRank,
     CauseInTransitUnknown,
     ScaleMayStillFall,
@@ -31,7 +32,7 @@ impl Doubt {
         match self {
             Self::NoRecordOfItsMaking | Self::OlderThanTheDump | Self::CauseInTransitUnknown => 0.9,
             Self::FewReferences | Self::MayDependOnRank | Self::Incomplete(_) => 0.8,
-            Self::SenderUnknown | Self::NoThirdRank | Self::ScaleMayStillFall => 0.5,
+            Self::SenderUnknown | Self::NoThirdRank | Self::ReceiverUnknown | Self::ScaleMayStillFall => 0.5,
             Self::FollowsAnother(earlier) => 0.5 * earlier,
         }
     }
@@ -43,6 +44,7 @@ impl Doubt {
             Self::SenderUnknown => "the rank that probably sent it has no record of the call",
             Self::FewReferences => "few other ranks or earlier steps show what this place usually holds",
             Self::NoThirdRank => "only two ranks can be compared, so the other one may be the wrong one",
+            Self::ReceiverUnknown => "only the totals over the group are wrong, so any of its ranks may be the one",
             Self::MayDependOnRank => "the module is not one of torch's, and may depend on its rank or on chance",
             Self::CauseInTransitUnknown => "no rank has a sound result of this call to compare with",
             Self::ScaleMayStillFall => "the run has only just begun, and the scale may not have fallen far enough yet",
@@ -52,18 +54,24 @@ impl Doubt {
     }
 }
 
-pub fn rounded(confidence: f64) -> f64 {
-    (confidence * 100.0).round().max(1.0) / 100.0
-}
-
 impl Suspect {
     pub fn confidence(&self) -> f64 {
-        rounded(self.doubts.iter().map(Doubt::factor).product())
+        (self.doubts.iter().map(Doubt::factor).product::<f64>() * 100.0).round().max(1.0) / 100.0
+    }
+
+    /// Ranks it below the earlier findings that may have caused it.
+    pub fn follow<'a>(&mut self, earlier: impl IntoIterator<Item = &'a Self>) {
+        // A finite fault that may be a false alarm must not push a NaN down.
+        let may_cause_it = |other: &&Self| other.is_non_finite() || !self.is_non_finite() || other.confidence() == 1.0;
+        let follows = self.doubts.iter().any(|doubt| matches!(doubt, Doubt::FollowsAnother(_)));
+        let surest = earlier.into_iter().filter(may_cause_it).map(Self::confidence).reduce(f64::max);
+        self.doubts.extend(surest.filter(|_| !follows).map(Doubt::FollowsAnother));
     }
 
     fn own_doubts(&self) -> impl Iterator<Item = Doubt> + use<> {
         let excess = self.source.as_ref().filter(|source| source.badness == Badness::Large).map(|source| source.excess);
-        let is_borne_out = self.dissent.is_some_and(|dissent| dissent.agreeing > 1);
+        let agreeing = self.dissent.map(|dissent| dissent.agreeing);
+        let is_borne_out = agreeing > Some(1);
         let is_doubtful_spike =
             excess.is_some_and(|excess| excess.is_none_or(|e| e.usual.has_few_references() && e.factor < BEYOND_DOUBT));
         [
@@ -72,7 +80,8 @@ impl Suspect {
             (matches!(self.arrival, Arrival::FromAbsent(_)), Doubt::SenderUnknown),
             (self.arrival == Arrival::InTransit && self.dissent.is_none(), Doubt::CauseInTransitUnknown),
             (is_doubtful_spike && !is_borne_out, Doubt::FewReferences),
-            (self.source.is_none() && !is_borne_out, Doubt::NoThirdRank),
+            (self.source.is_none() && agreeing == Some(1), Doubt::NoThirdRank),
+            (self.source.is_none() && agreeing == Some(0), Doubt::ReceiverUnknown),
             (self.source.is_none() && self.dissent.is_some_and(|dissent| !dissent.is_pure), Doubt::MayDependOnRank),
         ]
         .into_iter()
@@ -107,11 +116,7 @@ pub fn ranked(steps: Vec<StepSuspects>) -> Vec<Suspect> {
                 continue;
             }
             suspect.doubts.splice(..0, suspect.own_doubts());
-            // A finite fault that may be a false alarm must not push a NaN down.
-            let may_cause_it =
-                |earlier: &&Suspect| earlier.is_non_finite() || !suspect.is_non_finite() || earlier.confidence() == 1.0;
-            let earlier = findings.iter().filter(may_cause_it).map(Suspect::confidence).reduce(f64::max);
-            suspect.doubts.extend(earlier.map(Doubt::FollowsAnother));
+            suspect.follow(&findings);
             by_code.extend(code.map(|code| (code, findings.len())));
             findings.push(suspect);
         }

@@ -34,7 +34,7 @@ impl Fingerprint {
                 identity: hashed((all.identity, identity(content))),
                 is_exact: summary.hash.is_some() && (all.is_exact || all.elements == 0),
                 elements: all.elements.saturating_add(elements),
-                non_finite: all.non_finite.saturating_add(summary.nan + summary.pos_inf + summary.neg_inf),
+                non_finite: all.non_finite.saturating_add(summary.non_finite()),
                 size: all.size.max(known(summary.max.max(-summary.min)) as f32),
                 projection: all.projection + known(sum),
                 norm: all.norm.hypot(known(summary.norm)),

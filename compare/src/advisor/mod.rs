@@ -39,7 +39,7 @@ use exchange::Exchanges;
 use sizes::Baseline;
 use spread::Harm;
 use survey::{Measurements, Survey};
-use suspects::{Dismissals, StepSuspects};
+use suspects::{Dismissals, StepSuspects, Suspect};
 use twins::TwinTable;
 pub use words::{Advice, Dismissed, Finding, Profile};
 
@@ -73,13 +73,27 @@ struct Run<'a> {
     tensors: usize,
 }
 
-pub fn advise(path: &Path) -> Result<Advice> {
-    Root::open(path)?.map_or_else(|| advise_on(&Dump::open(path)?), stages::advise)
+/// What was found in one dump, before it is put into words.
+struct Examination {
+    suspects: Vec<Suspect>,
+    dismissals: Dismissals,
+    missing: Vec<String>,
+    notes: Vec<String>,
+    tensors: usize,
 }
 
-fn advise_on(dump: &Dump) -> Result<Advice> {
+pub fn advise(path: &Path) -> Result<Advice> {
+    if let Some(root) = Root::open(path)? {
+        return stages::advise(root);
+    }
+    let dump = Dump::open(path)?;
+    let advice = Advice::of(&dump, examine(&dump)?)?;
+    Ok(Advice { shown: Some((None, dump)), ..advice })
+}
+
+fn examine(dump: &Dump) -> Result<Examination> {
     let threads = rayon::ThreadPoolBuilder::new().num_threads(rayon::current_num_threads().min(MAX_THREADS)).build();
-    threads.map_err(std::io::Error::other)?.install(|| Run::new(dump).advise())
+    Ok(threads.map_err(std::io::Error::other)?.install(|| Run::new(dump).examine()))
 }
 
 impl<'a> Run<'a> {
@@ -97,23 +111,29 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn advise(mut self) -> Result<Advice> {
+    fn examine(mut self) -> Examination {
         let dump = self.dump;
         let units: Vec<_> = (0..dump.units.len() as u32).map(UnitIx).collect();
         let of_steps = units.chunk_by(|a, b| dump.units[a.0 as usize].step == dump.units[b.0 as usize].step);
         let mut steps: Vec<_> = of_steps.map(|of_step| self.step(of_step, of_step.last() == units.last())).collect();
         self.progress.finish_and_clear();
-        scaler::dismiss_skipped(&mut steps, &mut self.dismissals);
+        let lacks_a_good_step = scaler::dismiss_skipped(&mut steps, &mut self.dismissals);
 
         let in_steps =
             |(what, steps): (String, Vec<Step>)| format!("{}: {what}", ranges("step", steps.iter().map(|step| step.0)));
-        let mut missing: Vec<_> = self.missing.into_iter().map(in_steps).collect();
+        let mut missing: Vec<_> = self.missing.into_iter().map(in_steps).chain(lacks_a_good_step).collect();
         if self.tensors == 0 {
             missing.push(format!("{} holds no statistics of any tensor", dump.path.display()));
         }
         let unseen = self.unseen.into_iter().map(|what| format!("not seen: {what}"));
         let notes = dump.notes.iter().cloned().chain(self.unlinked.into_iter().map(in_steps)).chain(unseen).collect();
-        Advice::of(dump, confidence::ranked(steps), self.dismissals, missing, notes, self.tensors)
+        Examination {
+            suspects: confidence::ranked(steps),
+            dismissals: self.dismissals,
+            missing,
+            notes,
+            tensors: self.tensors,
+        }
     }
 
     fn step(&mut self, units: &[UnitIx], is_last: bool) -> StepSuspects {
@@ -140,7 +160,12 @@ impl<'a> Run<'a> {
         let (step, exchanges) = (self.dump.units[units[0].0 as usize].step, Exchanges::of(&surveys));
         let mut dissents = twins.dissents();
         dissents.extend(surveys.iter().filter_map(|survey| survey.flip));
-        dissents.extend(exchanges.all.iter().filter_map(|exchange| exchange.dissent(&surveys)));
+        dissents.extend(
+            exchanges
+                .all
+                .iter()
+                .filter_map(|exchange| exchange.dissent(&surveys).or_else(|| exchange.imbalance(&surveys))),
+        );
         let mut suspects = StepSuspects::of(step, &surveys, &exchanges, dissents, &mut self.dismissals);
         let Lacks { data, links } = Lacks::of(&surveys, &exchanges, self.dump.extent == Extent::Rank);
         for suspect in &mut suspects.suspects {

@@ -11,24 +11,25 @@ const TOO_MANY_SKIPS: usize = 3;
 /// From its first scale, it may take this many halvings to find one that fits.
 const SKIPS_AT_THE_START: usize = 16;
 
-/// Dismisses the overflows of skipped steps, unless the scaler never recovers.
-pub fn dismiss_skipped(steps: &mut [StepSuspects], dismissals: &mut Dismissals) {
-    let scaled: Vec<_> = (0..steps.len()).filter(|&position| is_scaled(steps, position)).collect();
+/// Dismisses the overflows of skipped steps, unless the scaler never recovers. Says so if it is too early to tell.
+pub fn dismiss_skipped(steps: &mut [StepSuspects], dismissals: &mut Dismissals) -> Option<String> {
+    let scaled = scaled(steps);
     let skipped: Vec<_> = scaled.iter().copied().filter(|&position| is_skipped(steps, position)).collect();
-    let last_run = scaled.iter().rev().take_while(|position| skipped.contains(position)).count();
+    let last_run = scaled.iter().rev().zip(skipped.iter().rev()).take_while(|(a, b)| a == b).count();
     let never_recovers = last_run >= TOO_MANY_SKIPS || (last_run > 1 && last_run == steps.len());
+    let is_at_the_start =
+        last_run == steps.len() && steps.last().is_some_and(|last| last.step.0 < SKIPS_AT_THE_START as u64);
     // The last step has the lowest scale, so what is bad there is least likely to be the scale's doing.
-    let code = |suspect: &Suspect| suspect.source.as_ref().map(|source| source.code);
     let lasting = skipped
         .last()
         .filter(|_| never_recovers)
-        .and_then(|&last| steps[last].suspects.iter().find(|s| is_overflow(s)).and_then(code));
-    let is_at_the_start =
-        last_run == steps.len() && steps.last().is_some_and(|last| last.step.0 < SKIPS_AT_THE_START as u64);
+        .and_then(|&last| steps[last].suspects.iter().find(|suspect| is_overflow(suspect))?.source.as_ref());
+    let is_too_early = is_at_the_start && lasting.is_some_and(|source| source.is_near_f16s_end);
+    let lasting = lasting.filter(|_| !is_too_early).map(|source| source.code);
     for (nth, &position) in skipped.iter().enumerate() {
         let is_in_last_run = nth + last_run >= skipped.len();
         steps[position].suspects.retain_mut(|suspect| {
-            if is_in_last_run && lasting.is_some() && code(suspect) == lasting {
+            if is_in_last_run && suspect.source.as_ref().is_some_and(|source| Some(source.code) == lasting) {
                 suspect.skipped_steps = last_run;
                 suspect.doubts.extend(is_at_the_start.then_some(Doubt::ScaleMayStillFall));
             } else if is_overflow(suspect) {
@@ -38,14 +39,23 @@ pub fn dismiss_skipped(steps: &mut [StepSuspects], dismissals: &mut Dismissals) 
             true
         });
     }
+    is_too_early.then(|| {
+        format!(
+            "a step that the loss scaler did not skip: all {last_run} overflow, as a run's first steps do while the \
+             scale falls. Record later steps too"
+        )
+    })
 }
 
 /// Without a record of the scaler, its sign is weights that stand still for a step, though they move in others.
-fn is_scaled(steps: &[StepSuspects], position: usize) -> bool {
+fn scaled(steps: &[StepSuspects]) -> Vec<usize> {
     let stands_still = |position: usize| steps.get(position + 1).map(|next| next.weights == steps[position].weights);
-    let some_step_moves = || (0..steps.len()).any(|other| stands_still(other) == Some(false));
-    steps[position].scales_loss
-        || (steps[position].uses_f16 && stands_still(position) == Some(true) && some_step_moves())
+    let some_step_moves = (0..steps.len()).any(|position| stands_still(position) == Some(false));
+    let is_scaled = |&position: &usize| {
+        steps[position].scales_loss
+            || (steps[position].uses_f16 && stands_still(position) == Some(true) && some_step_moves)
+    };
+    (0..steps.len()).filter(is_scaled).collect()
 }
 
 fn is_skipped(steps: &[StepSuspects], position: usize) -> bool {

@@ -4,7 +4,6 @@ use foldhash::HashMap;
 use tensortap_format::entry::{Kind, Phase, Role};
 
 use super::fingerprint::{Fingerprint, identity};
-use super::flips::first_reads;
 use super::place::{Place, Places, Replica, hashed};
 use super::{Ref, UnitIx};
 use crate::model::{Call, Datum, Trace, ValueIx};
@@ -32,7 +31,7 @@ enum Certainty {
     Unknown,
 }
 
-pub fn trials(trace: &Trace, places: &Places, replica: Replica) -> Vec<Trial> {
+pub fn trials(trace: &Trace, places: &Places, replica: Replica, first_reads: &[[ValueIx; 2]]) -> Vec<Trial> {
     let mut trials = Vec::new();
     let mut add = |index: ValueIx, given, certainty| {
         // Code that depends on the rank or on chance mostly gives zeros where it differs.
@@ -76,7 +75,8 @@ pub fn trials(trace: &Trace, places: &Places, replica: Replica) -> Vec<Trial> {
             }
         }
     }
-    for [delivered, read] in first_reads(trace).filter(|&[written, _]| trace[trace[written].call].name.contains("all_"))
+    for &[delivered, read] in
+        first_reads.iter().filter(|&&[written, _]| trace[trace[written].call].name.contains("all_"))
     {
         add(read, Fingerprint::of(trace[delivered].content()).identity, Certainty::Copy);
     }
@@ -140,7 +140,7 @@ struct Twins {
 pub struct Dissent {
     pub odd: Ref,
     pub other: Ref,
-    /// How many ranks agree with `other`.
+    /// How many ranks agree with `other`. 0 if it is only known that one of the ranks is wrong.
     pub agreeing: u32,
     /// False if the code may differ by rank or by chance.
     pub is_pure: bool,

@@ -6,6 +6,7 @@
 pub mod atb;
 mod boundaries;
 mod comparable;
+mod keywords;
 pub mod layout;
 mod mapping;
 mod operators;
@@ -99,6 +100,7 @@ impl Alignment {
         boundaries::pair(traces, &alignment.renames, &mut alignment.calls);
         operators::pair(traces, &alignment.originals, &mut alignment.calls);
         alignment.pair_values(traces);
+        keywords::pair(traces, &alignment.calls, &mut alignment.values);
         alignment.pair_parameter_gradients(traces);
         alignment.values.overrule(&alignment.renames.rows);
         alignment

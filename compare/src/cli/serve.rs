@@ -11,7 +11,7 @@ use serde_json::json;
 use super::{Status, write_json};
 use crate::model::Trace;
 use crate::read::collector::Contents;
-use crate::report::listing;
+use crate::report::Listed;
 use crate::{Error, Result};
 
 #[derive(clap::Args)]
@@ -47,7 +47,7 @@ fn reply(dump: &Contents, loaded: &mut Option<(usize, Trace)>, request: &str, ou
     };
     let (_, trace) = loaded.insert((index, trace));
     let Some(value) = numbers.next().transpose()? else {
-        return write_json(out, &piece.with_stage(listing::unit_json(&piece.unit, trace, &trace.records())));
+        return write_json(out, &Listed::of(piece, trace, &trace.records()));
     };
     let numbers = &trace.values.get(value).and_then(|value| value.tensor()).ok_or_else(unknown)?.numbers;
     let stored = numbers.stored.as_ref().ok_or_else(unknown)?.open(&numbers.content)?;

@@ -1,13 +1,11 @@
 use std::io::Write;
 use std::path::PathBuf;
 
-use foldhash::HashSet;
-
-use super::{Status, write_json};
+use super::Status;
 use crate::Result;
 use crate::model::{Record, Trace};
 use crate::read::collector::Contents;
-use crate::report::listing;
+use crate::report::{JsonListing, listing};
 
 const RECORDS_IN_A_GLANCE: usize = 20;
 
@@ -33,7 +31,7 @@ pub struct Flags {
 pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     let dump = Contents::open(&flags.dump)?;
     let pattern = flags.pattern.as_deref().unwrap_or_default().to_lowercase();
-    let (mut units, mut shown_stacks) = (Vec::new(), HashSet::default());
+    let (mut units, mut stacks) = (JsonListing::default(), listing::Stacks::default());
     let (mut matched, mut damaged) = (0, false);
     for piece in &dump.pieces {
         let (unit, trace) = (&piece.unit, piece.read()?);
@@ -44,19 +42,13 @@ pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
         let is_first = matched == 0;
         matched += records.len();
         if flags.json {
-            units.push(piece.with_stage(listing::unit_json(unit, &trace, &records)));
+            units.add(piece, &trace, &records)?;
             continue;
         }
         write!(out, "{}", piece.prefix())?;
         listing::write_overview(out, unit, &trace, total)?;
         if flags.stack {
-            for record in &records {
-                if shown_stacks.insert(trace[record.call].stack.frames().map(|frame| frame.place()).collect::<Vec<_>>())
-                {
-                    listing::write_record(out, &trace, &Record { values: Vec::new(), ..*record })?;
-                    listing::write_stack(out, &trace, record)?;
-                }
-            }
+            records.iter().try_for_each(|record| stacks.write(out, &trace, record))?;
         } else if flags.pattern.is_some() || is_first {
             let limit = if flags.pattern.is_some() { usize::MAX } else { RECORDS_IN_A_GLANCE };
             records.iter().take(limit).try_for_each(|record| listing::write_record(out, &trace, record))?;
@@ -66,7 +58,7 @@ pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
         }
     }
     if flags.json {
-        write_json(out, &serde_json::json!({ "units": units, "notes": dump.notes }))?;
+        units.write(out, &dump.notes)?;
     } else {
         crate::report::terminal::write_list(out, "Notes", &dump.notes)?;
         match (dump.pieces.len(), matched, &flags.pattern) {

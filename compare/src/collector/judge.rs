@@ -1,6 +1,9 @@
 //! Whether a difference in key data is more than rounding. Nothing says what precision a stage computed in,
 //! so that is bfloat16, verl's default, unless the runs have shown that they compute the same bits.
 
+use std::collections::BTreeMap;
+
+use foldhash::HashMap;
 use tensortap_format::entry::{Phase, Step};
 
 use super::rows::Row;
@@ -16,26 +19,39 @@ const LEAST_LOSS: f64 = 0.1;
 
 pub struct Judge<'a> {
     /// The step and stage of the first difference, if the runs computed the same bits until there.
-    pub exact_until: Option<(Step, Option<Stage>)>,
-    /// A run that is known to be good, against the golden run.
-    pub noise: Option<&'a [Row]>,
+    exact_until: Option<(Step, Option<Stage>)>,
+    /// For each tag, its worst error up to each step in a run that is known to be good.
+    noise: HashMap<&'a str, BTreeMap<Step, f64>>,
 }
 
 pub fn bfloat16_allowance() -> f64 {
     tolerance(ROUNDINGS * BFLOAT16_ROUNDOFF)
 }
 
-impl Judge<'_> {
+fn error_of(row: &Row) -> f64 {
+    let is_loss = row.stage.is_some() && row.key.tag.ends_with("loss");
+    let distance = row.agreement.as_ref().map_or(0.0, |agreement| agreement.error_squares.sqrt());
+    distance / row.norm.max(if is_loss { LEAST_LOSS } else { f64::MIN_POSITIVE })
+}
+
+impl<'a> Judge<'a> {
+    /// `good` compares the noise run with the golden run, in the order of steps.
+    pub fn new(exact_until: Option<(Step, Option<Stage>)>, good: &'a [Row]) -> Self {
+        let mut noise = HashMap::<_, BTreeMap<_, f64>>::default();
+        // What the noise run lacks, or has as NaN, says nothing of the noise.
+        for row in good.iter().filter(|row| row.agreement.is_some() && error_of(row).is_finite()) {
+            let worst = noise.entry(&*row.key.tag).or_default();
+            let earlier = worst.last_key_value().map_or(0.0, |(_, error)| *error);
+            worst.insert(row.step, earlier.max(error_of(row)));
+        }
+        Self { exact_until, noise }
+    }
+
     pub fn culprit(&self, row: &Row) -> Option<Culprit> {
         let (agreement, difference) = (row.agreement.as_ref()?, row.difference()?);
         let is_exact = self.exact_until == Some((row.step, row.stage));
-        let is_loss = row.stage.is_some() && row.key.tag.ends_with("loss");
-        let error_of = |row: &Row| {
-            let distance = row.agreement.as_ref().map_or(0.0, |agreement| agreement.error_squares.sqrt());
-            distance / row.norm.max(if is_loss { LEAST_LOSS } else { f64::MIN_POSITIVE })
-        };
-        let is_like = |other: &&Row| other.key.tag == row.key.tag && other.step <= row.step;
-        let known = self.noise.and_then(|rows| rows.iter().filter(is_like).map(error_of).reduce(f64::max));
+        let until_now = |worst: &BTreeMap<Step, f64>| Some(*worst.range(..=row.step).next_back()?.1);
+        let known = self.noise.get(&*row.key.tag).and_then(until_now);
         // A stage's dtypes say little: log-probabilities are widened, and losses arrive as float64.
         let least = tolerance(ROUNDINGS * if row.stage.is_some() { f32::EPSILON.into() } else { row.roundoff });
         let (allowed, basis) = match known {

@@ -16,7 +16,7 @@ use crate::read::collector::Root;
 use crate::read::stage::Stage;
 use crate::report::percent;
 use crate::share::Selection;
-use crate::verdict::{Answer, Culprit, Part, Verdict};
+use crate::verdict::{Answer, Culprit, Part, Sensitivity, Verdict};
 use judge::{Judge, bfloat16_allowance};
 use rows::{Row, Rows};
 
@@ -85,12 +85,7 @@ impl RootComparison<'_> {
         }
         let differing = key_data.rows.iter().find(|row| row.differs());
         let differs = differing.is_some() || verdicts.values().any(|verdict| *verdict != Verdict::Identical);
-        whole.verdict = match () {
-            () if whole.culprit.is_some() => Verdict::Diverged,
-            () if !whole.missing.is_empty() => Verdict::Undetermined,
-            () if differs => Verdict::WithinNoise,
-            () => Verdict::Identical,
-        };
+        whole.verdict = Verdict::of(whole.culprit.is_some(), !whole.missing.is_empty(), differs);
         if whole.culprit.is_none() && self.noise.is_none() && differing.is_some_and(|row| row.stage.is_some()) {
             let allowed = percent(bfloat16_allowance());
             whole.notes.push(format!("key data may differ by {allowed}, as in bfloat16; --noise measures it"));
@@ -123,10 +118,7 @@ impl RootComparison<'_> {
         let noise = noise.transpose()?;
         let (step, stage) = (rows[first].step, rows[first].stage);
         let is_exact = stage.map_or(Ok(false), |stage| self.is_exact_until(step, stage, &rows[..first]))?;
-        let judge = Judge {
-            exact_until: is_exact.then_some((step, stage)),
-            noise: noise.as_ref().map(|noise| &noise.rows[..]),
-        };
+        let judge = Judge::new(is_exact.then_some((step, stage)), noise.as_ref().map_or(&[], |noise| &noise.rows));
         Ok(rows[first..]
             .iter()
             .find_map(|row| Some((judge.culprit(row)?, Place { stage: row.stage, is_key_data: true }))))
@@ -161,11 +153,7 @@ fn add_stage(whole: &mut Answer, stage: Stage, answer: Answer) {
     whole.notes.extend(answer.notes.into_iter().map(placed));
     whole.coverage.add(answer.coverage);
     whole.evidence = whole.evidence.into_iter().chain(answer.evidence).min();
-    whole.sensitivity = whole.sensitivity.into_iter().chain(answer.sensitivity).reduce(|mut worst, other| {
-        worst.forward = worst.forward.max(other.forward);
-        worst.backward = worst.backward.into_iter().chain(other.backward).reduce(f64::max);
-        worst
-    });
+    whole.sensitivity = whole.sensitivity.into_iter().chain(answer.sensitivity).reduce(Sensitivity::worse);
     whole.reports.extend(answer.reports);
 }
 

@@ -145,9 +145,10 @@ impl Difference {
         // Other tools say only whether there are any.
         let most = if has_sketches { u64::MAX } else { 1 };
         let counts = |summary: &Summary| [summary.nan, summary.pos_inf, summary.neg_inf].map(|count| count.min(most));
-        if same_bits == Some(false) && summaries.iter().any(|summary| summary.max.is_nan() && summary.non_finite() == 0)
-        {
-            return Self { relation: Relation::Unequal, ..difference };
+        let is_unknown =
+            |summary: &&Summary| summary.max.is_nan() && summary.norm.is_nan() && summary.non_finite() == 0;
+        if summaries.iter().any(is_unknown) {
+            return Self { relation: same_bits.map_or(Relation::Incomparable, |_| Relation::Unequal), ..difference };
         }
         let fills = mask::limits(contents).map(|limits| (limits, limits.map(mask::finite_fill)));
         match fills {

@@ -3,7 +3,7 @@
 pub mod agreement;
 mod difference;
 mod elementwise;
-mod loss_scale;
+pub mod loss_scale;
 mod mask;
 mod msit;
 

@@ -1,6 +1,7 @@
 //! Tensors that are put together from those of several ranks or passes. `None` means that the parts do not fit, or
 //! that their summaries cannot serve.
 
+use std::hash::Hash;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -20,11 +21,13 @@ type Combined = Option<Result<Arc<Numbers>>>;
 impl Numbers {
     /// As far as the summaries tell, which with a hash is certain.
     pub fn seems_equal(&self, other: &Self) -> bool {
-        let key = |Self { content, .. }: &Self| {
-            let Summary { min, max, mean, norm, hash, .. } = content.summary;
-            (content.dtype, hash, [min, max, mean, norm].map(f64::to_bits))
-        };
-        self.content.shape == other.content.shape && key(self) == key(other)
+        self.description() == other.description()
+    }
+
+    /// Equal for tensors that seem equal.
+    pub fn description(&self) -> impl Eq + Hash {
+        let Summary { min, max, mean, norm, hash, .. } = self.content.summary;
+        (self.content.dtype, &self.content.shape, hash, [min, max, mean, norm].map(f64::to_bits))
     }
 
     /// Row-major. It must have been stored.

@@ -15,6 +15,7 @@ use crate::{Error, Result};
 impl Numbers {
     /// Summarises `view`, whose bytes `stored` leads to. The result does not keep them mapped.
     pub fn of(view: &TensorView, stored: &Stored) -> Self {
+        let _sweeper = stored.sweeper(view);
         let summary = Summary::with_workers(view, |job| {
             rayon::scope(|scope| (0..rayon::current_num_threads()).for_each(|_| scope.spawn(|_| job())));
         });

@@ -3,6 +3,8 @@
 use std::hash::BuildHasher;
 
 use foldhash::quality::FixedState;
+use tensortap_format::DType;
+use tensortap_format::entry::Content;
 use tensortap_format::summary::Summary;
 
 /// The hash, or else one of the sketch. That is equal for equal tensors only if one kind of device summed both, and
@@ -12,4 +14,12 @@ pub fn likeness(summary: &Summary) -> Option<u64> {
         let buckets = summary.sketch.as_ref()?.buckets().map(f64::to_bits);
         Some(FixedState::default().hash_one((buckets, summary.nan, summary.pos_inf, summary.neg_inf)))
     })
+}
+
+pub type Outline = (DType, u64, [u64; 3]);
+
+/// What a tensor keeps as it is handed on and reshaped, in any tool's dump.
+pub fn outline(content: &Content) -> Outline {
+    let summary = &content.summary;
+    (content.dtype, content.elements(), [summary.max, summary.min, summary.norm].map(f64::to_bits))
 }

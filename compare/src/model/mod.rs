@@ -8,6 +8,7 @@ mod record;
 mod spelling;
 mod stack;
 mod stored;
+mod sweeper;
 
 use std::collections::BTreeMap;
 use std::ops::Index;
@@ -17,7 +18,7 @@ use tensortap_format::entry::{Content, Header, Kind, Outcome, Phase, Role};
 use tensortap_format::{DType, RecordName, Section};
 
 pub use flow::Flow;
-pub use likeness::likeness;
+pub use likeness::{Outline, likeness, outline};
 pub use record::Record;
 use spelling::Spellings;
 pub use stack::{Frame, Stack};
@@ -231,6 +232,16 @@ impl Value {
 
     pub fn content(&self) -> Option<&Content> {
         self.tensor().map(|tensor| &tensor.numbers.content)
+    }
+
+    /// Whether it is a tensor of floats.
+    pub fn is_float(&self) -> bool {
+        self.content().is_some_and(|content| content.dtype.is_float())
+    }
+
+    /// `None` if its memory is unknown.
+    pub fn storage(&self) -> Option<u64> {
+        self.tensor().map(|tensor| tensor.storage).filter(|&storage| storage != 0)
     }
 }
 

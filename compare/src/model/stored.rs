@@ -2,13 +2,15 @@
 
 use std::fs::File;
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use memmap2::{Mmap, MmapMut};
+use memmap2::{Mmap, MmapMut, UncheckedAdvice};
 use tensortap_format::entry::Content;
 use tensortap_format::{Digest, Strides, TensorView};
 
+use super::sweeper::Sweeper;
 use crate::{Error, Result};
 
 /// Fills a buffer with the row-major bytes of a tensor that is made from stored ones.
@@ -37,6 +39,7 @@ pub struct StoredBytes<'a> {
     pub view: TensorView<'a>,
     stored: &'a Stored,
     bytes: &'a [u8],
+    _sweeper: Option<Sweeper>,
 }
 
 impl StoredFile {
@@ -71,6 +74,14 @@ impl StoredFile {
         };
         self.map.get_or_init(map).as_deref().map_err(|error| Error::malformed(&self.path, error))
     }
+
+    pub(super) fn release(&self, bytes: &Range<usize>) {
+        if let (None, Some(Ok(map))) = (&self.recipe, self.map.get()) {
+            let length = bytes.len().min(map.len().saturating_sub(bytes.start));
+            // SAFETY: with no recipe this is a read-only mapping of a file, so a page that is read again is the same.
+            _ = unsafe { map.unchecked_advise_range(UncheckedAdvice::DontNeed, bytes.start.min(map.len()), length) };
+        }
+    }
 }
 
 impl Stored {
@@ -87,7 +98,13 @@ impl Stored {
         let strides = self.strides.clone().unwrap_or_else(|| TensorView::row_major_strides(&content.shape));
         let view = TensorView::strided(bytes, content.dtype, &content.shape, &strides)
             .map_err(|error| Error::malformed(&self.file.path, format!("it is cut short or corrupt: {error}")))?;
-        Ok(StoredBytes { bytes: &bytes[..view.byte_len().min(bytes.len())], view, stored: self })
+        let (bytes, sweeper) = (&bytes[..view.byte_len().min(bytes.len())], self.sweeper(&view));
+        Ok(StoredBytes { bytes, view, stored: self, _sweeper: sweeper })
+    }
+
+    pub(super) fn sweeper(&self, view: &TensorView) -> Option<Sweeper> {
+        let start = self.offset as usize;
+        Sweeper::new(&self.file, start..start.saturating_add(view.byte_len()), view.contiguous().is_some())
     }
 }
 

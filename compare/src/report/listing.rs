@@ -1,85 +1,13 @@
-//! What a dump holds, as text and as JSON.
+//! What a dump holds, as text.
 
 use std::io::{self, Write};
 
-use serde_json::{Value as Json, json};
+use foldhash::HashSet;
 use tensortap_format::entry::Outcome;
 
 use super::terminal::plain;
-use crate::model::{Datum, Frame, Record, Trace, ValueIx};
+use crate::model::{Frame, Record, Trace};
 use crate::read::Unit;
-
-pub fn unit_json(unit: &Unit, trace: &Trace, records: &[Record]) -> Json {
-    let header = &trace.header;
-    json!({
-        "step": unit.step,
-        "rank": unit.folder.rank,
-        "path": unit.path.to_string_lossy(),
-        "host": header.host,
-        "pid": header.pid,
-        "level": header.level,
-        "task": header.task,
-        "complete": trace.gaps.is_empty(),
-        "gaps": trace.gaps,
-        "unseen": trace.unseen,
-        "facts": trace.facts,
-        "records": records.iter().map(|record| record_json(trace, record)).collect::<Json>(),
-    })
-}
-
-fn record_json(trace: &Trace, record: &Record) -> Json {
-    let call = &trace[record.call];
-    let name_of = |call| trace.record_name(call, tensortap_format::Section::Call);
-    json!({
-        "name": trace.record_name(record.call, record.section),
-        "kind": call.kind,
-        "phase": record.phase(trace),
-        "module": trace.module_path(record.call),
-        "parent": call.parent.map(name_of),
-        "origin": call.origin.map(name_of),
-        "source": call.stack.source().map(Frame::place).unwrap_or_default(),
-        "stack": call.stack.frames().map(Frame::to_string).collect::<Json>(),
-        "recomputed": call.recomputed,
-        "raised": call.outcome == Some(Outcome::Raised),
-        "values": record.values.iter().map(|&value| value_json(trace, value)).collect::<Json>(),
-    })
-}
-
-fn value_json(trace: &Trace, index: ValueIx) -> Json {
-    let value = &trace[index];
-    let mut object = match &value.datum {
-        Datum::Tensor(tensor) => {
-            let content = &tensor.numbers.content;
-            let summary = &content.summary;
-            json!({
-                "dtype": content.dtype.name(),
-                "shape": content.shape,
-                "min": summary.min,
-                "max": summary.max,
-                "mean": summary.mean,
-                "norm": summary.norm,
-                "nan": summary.nan,
-                "pos_inf": summary.pos_inf,
-                "neg_inf": summary.neg_inf,
-                "hash": summary.hash.map(|hash| format!("{hash:016x}")),
-                "md5": content.checksum.map(|checksum| checksum.to_string()),
-                "requires_grad": tensor.requires_grad,
-                "layout": tensor.layout,
-                "storage": tensor.storage,
-                "stored": tensor.numbers.stored.is_some(),
-            })
-        }
-        Datum::Bool(value) => json!({ "scalar": value }),
-        Datum::Int(value) => json!({ "scalar": value }),
-        Datum::Float(value) if value.is_finite() => json!({ "scalar": value }),
-        Datum::Unreadable(why) => json!({ "unreadable": why }),
-        other => json!({ "scalar": other.to_string() }),
-    };
-    object["name"] = trace.slot_name(index).into();
-    object["role"] = json!(value.role);
-    object["index"] = index.0.into();
-    object
-}
 
 pub fn write_overview(out: &mut dyn Write, unit: &Unit, trace: &Trace, records: usize) -> io::Result<()> {
     let header = &trace.header;
@@ -123,11 +51,37 @@ pub fn write_record(out: &mut dyn Write, trace: &Trace, record: &Record) -> io::
     Ok(())
 }
 
-/// Outermost frame first, as Python prints it.
-pub fn write_stack(out: &mut dyn Write, trace: &Trace, record: &Record) -> io::Result<()> {
-    let frames: Vec<_> = trace[record.call].stack.frames().collect();
-    frames.iter().rev().try_for_each(|frame| {
-        writeln!(out, "    File \"{}\", line {}, in {}", plain(&frame.file), frame.line, plain(&frame.function))?;
-        if frame.code.is_empty() { Ok(()) } else { writeln!(out, "      {}", plain(&frame.code)) }
-    })
+/// Prints each distinct call stack once, from its outermost frame as Python does.
+#[derive(Default)]
+pub struct Stacks {
+    shown: HashSet<Vec<String>>,
+    last: Vec<String>,
+}
+
+impl Stacks {
+    /// Leaves out the framework's frames but for the innermost, and the outer ones that the last stack had too.
+    pub fn write(&mut self, out: &mut dyn Write, trace: &Trace, record: &Record) -> io::Result<()> {
+        let stack = &trace[record.call].stack;
+        let is_all_internal = stack.frames().all(|frame| frame.internal);
+        let frames =
+            stack.frames().enumerate().filter(|(depth, frame)| *depth == 0 || is_all_internal || !frame.internal);
+        let mut frames: Vec<_> = frames.map(|(_, frame)| spelled(frame)).collect();
+        frames.reverse();
+        if !self.shown.insert(frames.clone()) {
+            return Ok(());
+        }
+        write_record(out, trace, &Record { values: Vec::new(), ..*record })?;
+        let shared = frames.iter().zip(&self.last).take_while(|(own, last)| own == last).count();
+        let left_out = shared.saturating_sub(1);
+        if left_out > 0 {
+            writeln!(out, "    ... as above, down to")?;
+        }
+        self.last = frames;
+        self.last[left_out..].iter().try_for_each(|frame| writeln!(out, "{frame}"))
+    }
+}
+
+fn spelled(frame: &Frame) -> String {
+    let place = format!("    File \"{}\", line {}, in {}", plain(&frame.file), frame.line, plain(&frame.function));
+    if frame.code.is_empty() { place } else { format!("{place}\n      {}", plain(&frame.code)) }
 }

@@ -8,6 +8,7 @@ pub mod csv;
 mod errors;
 pub mod file;
 pub mod html;
+mod json_listing;
 pub mod key_data;
 pub mod listing;
 mod sheets;
@@ -15,6 +16,7 @@ pub mod terminal;
 mod xlsx;
 
 pub use columns::Table;
+pub use json_listing::{JsonListing, Listed};
 pub use sheets::{Format, Sheets};
 pub use xlsx::MAX_SHEET_ROWS;
 

@@ -1,7 +1,5 @@
 //! The answer for one step of one rank, and for a whole run once those are merged.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
 use tensortap_format::entry::{Phase, Rank, Step};
 
@@ -11,6 +9,7 @@ use super::graphs::{self, Graphs};
 use super::judgement::{Cause, Sensitivity, Standing};
 use super::ranking::{self, Ranked};
 use super::reason;
+use super::remarks::Remarks;
 use super::suspects::Suspects;
 use super::tokens::FirstToken;
 use crate::align::SIDE_NAMES;
@@ -25,6 +24,17 @@ pub enum Verdict {
     WithinNoise,
     Diverged,
     Undetermined,
+}
+
+impl Verdict {
+    pub fn of(has_culprit: bool, lacks_data: bool, differs: bool) -> Self {
+        match () {
+            () if has_culprit => Self::Diverged,
+            () if lacks_data => Self::Undetermined,
+            () if differs => Self::WithinNoise,
+            () => Self::Identical,
+        }
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -50,58 +60,6 @@ pub struct Culprit {
     /// If the runs were matched token by token.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub token: Option<FirstToken>,
-}
-
-/// Remarks of one kind are counted, and the first is kept as an example.
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct Remarks(BTreeMap<String, Remark>);
-
-#[derive(Clone, Serialize, Deserialize)]
-struct Remark {
-    example: String,
-    count: u64,
-    /// The step, rank and claimant of the example, and how many kinds came before it there. Going by
-    /// this and not by arrival makes the order of merging irrelevant.
-    place: (Option<(Step, Rank, u32)>, usize),
-}
-
-impl Remarks {
-    pub fn add(&mut self, kind: &str, example: impl FnOnce() -> String) {
-        let place = (None, self.0.len());
-        match self.0.get_mut(kind) {
-            Some(remark) => remark.count += 1,
-            None => _ = self.0.insert(kind.into(), Remark { example: example(), count: 1, place }),
-        }
-    }
-
-    fn merge(&mut self, other: Self) {
-        for (kind, remark) in other.0 {
-            let known = self.0.entry(kind).or_insert_with(|| Remark { count: 0, ..remark.clone() });
-            known.count += remark.count;
-            if (remark.place, &remark.example) < (known.place, &known.example) {
-                (known.place, known.example) = (remark.place, remark.example);
-            }
-        }
-    }
-
-    fn placed_in(mut self, unit: &Unit) -> Self {
-        for remark in self.0.values_mut() {
-            remark.example = format!("{unit} {}", remark.example).trim_end().into();
-            remark.place.0 = Some((unit.step, unit.folder.rank, unit.folder.claimant));
-        }
-        self
-    }
-
-    fn sentences(&self) -> Vec<String> {
-        let sentence = |(kind, Remark { example, count, .. }): (&String, &Remark)| match count {
-            _ if example.is_empty() => kind.clone(),
-            1 => format!("{kind}: {example}"),
-            _ => format!("{kind}: {example}, and {} more", count - 1),
-        };
-        let mut remarks: Vec<_> = self.0.iter().collect();
-        remarks.sort_by_key(|(_, remark)| remark.place);
-        remarks.into_iter().map(sentence).collect()
-    }
 }
 
 /// What is known from a share of the steps and ranks. Merging shares, in any order, gives the whole.
@@ -158,7 +116,7 @@ impl Part {
             missing: missing.placed_in(unit),
             notes: notes.placed_in(unit),
             // What was joined has left out values, and padding.
-            differs: !measured.alignment.inferred.origins.is_empty()
+            differs: measured.alignment.inferred.was_joined()
                 || judgement
                     .rulings
                     .iter()
@@ -177,7 +135,7 @@ impl Part {
     /// For a unit that the other side lacks. That says it all, unless the unit is empty too.
     pub fn of_lone_unit(self, kind: &str, unit: &Unit) -> Self {
         let mut part = Self { coverage: self.coverage, ..Self::default() };
-        if !part.coverage.is_total() || !self.missing.0.is_empty() {
+        if !part.coverage.is_total() || !self.missing.is_empty() {
             part.add_missing(kind, String::new());
             part.missing = part.missing.placed_in(unit);
         }
@@ -203,26 +161,18 @@ impl Part {
         self.notes.merge(other.notes);
         self.differs |= other.differs;
         self.evidence = self.evidence.into_iter().chain(other.evidence).min();
-        self.sensitivity = self.sensitivity.into_iter().chain(other.sensitivity).reduce(|a, b| Sensitivity {
-            forward: a.forward.max(b.forward),
-            backward: a.backward.into_iter().chain(b.backward).reduce(f64::max),
-            scale: a.scale.into_iter().chain(b.scale).reduce(f64::max),
-        });
+        self.sensitivity = self.sensitivity.into_iter().chain(other.sensitivity).reduce(Sensitivity::worse);
         self.ranking = ranking::merged(std::mem::take(&mut self.ranking).into_iter().chain(other.ranking));
         self.graphs = self.graphs.take().into_iter().chain(other.graphs).reduce(Graphs::merged);
     }
 
     pub fn answer(mut self, reports: Vec<std::path::PathBuf>) -> Answer {
-        if self.coverage.tensors_compared == 0 && self.missing.0.is_empty() {
+        if self.coverage.tensors_compared == 0 && self.missing.is_empty() {
             self.add_missing("no tensor was compared: the dumps are empty, or hold only structure", String::new());
         }
         let culprit = self.suspects.culprit();
-        let verdict = match () {
-            () if culprit.is_some() => Verdict::Diverged,
-            () if !self.missing.0.is_empty() => Verdict::Undetermined,
-            () if self.differs || !self.coverage.is_total() => Verdict::WithinNoise,
-            () => Verdict::Identical,
-        };
+        let differs = self.differs || !self.coverage.is_total();
+        let verdict = Verdict::of(culprit.is_some(), !self.missing.is_empty(), differs);
         Answer {
             verdict,
             culprit,

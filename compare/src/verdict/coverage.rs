@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 use tensortap_format::entry::{Kind, Phase, Role};
 use tensortap_format::{DType, Section};
 
-use super::answer::Remarks;
 use super::refine::COPIES;
+use super::remarks::Remarks;
 use crate::align::{GOLDEN, SIDE_NAMES, TARGET, has_gradients};
 use crate::metrics::{Measured, Relation};
 use crate::model::{CallIx, Datum, Value, ValueIx};
@@ -54,6 +54,7 @@ impl Coverage {
                 && match item.role {
                     Role::Output => call.parent.is_none() || (differ_in_shape && call.is_boundary()),
                     Role::Parameter => differ_in_shape,
+                    Role::ParameterGrad => true,
                     _ => false,
                 };
             let is_int8 = |value: &Value| value.content().is_some_and(|content| content.dtype == DType::I8);
@@ -72,6 +73,9 @@ impl Coverage {
             lone_calls(measured, side, missing, notes);
             lone_values(measured, side, missing);
         }
+        for &root in target.roots.iter().filter(|&&root| has_only_lone_results(measured, root)) {
+            missing.add("outermost calls have no output in common", || target.record_name(root, Section::Call));
+        }
         if let [Some(ours), Some(_)] = [TARGET, GOLDEN].map(|side| last_lone_result(measured, side)) {
             missing.add("the runs end in different operators, outside any module", || target.value_name(ours));
         }
@@ -80,6 +84,18 @@ impl Coverage {
         }
         coverage
     }
+}
+
+/// Whether a call of the target and its partner both return tensors, and none of those pair.
+fn has_only_lone_results(measured: &Measured, call: CallIx) -> bool {
+    let are_lone = |side: usize, call| {
+        let trace = &measured.traces[side];
+        let mut results =
+            trace.values_of(call, Role::Output).filter(|&value| trace[value].tensor().is_some()).peekable();
+        results.peek().is_some() && results.all(|value| measured.alignment.values.of(side, value).is_none())
+    };
+    let partner = measured.alignment.calls.of(TARGET, call).filter(|_| measured.target()[call].is_boundary());
+    partner.is_some_and(|partner| are_lone(TARGET, call) && are_lone(GOLDEN, partner))
 }
 
 /// A tensor that was computed outside every module after the last one that has a partner. Nothing covers it.

@@ -76,6 +76,16 @@ pub struct Sensitivity {
     pub scale: Option<f64>,
 }
 
+impl Sensitivity {
+    pub fn worse(self, other: Self) -> Self {
+        Self {
+            forward: self.forward.max(other.forward),
+            backward: self.backward.into_iter().chain(other.backward).reduce(f64::max),
+            scale: self.scale.into_iter().chain(other.scale).reduce(f64::max),
+        }
+    }
+}
+
 pub struct Judgement {
     /// For each of the target's values.
     pub rulings: Vec<Ruling>,
@@ -95,10 +105,14 @@ impl Judgement {
 
     /// The first finding that did not arrive from another rank, except that a fault on top of a quantised model's small changes comes before those.
     pub fn culprit(&self) -> Option<Finding> {
-        let is_background =
-            |finding: &&Finding| finding.cause == Cause::WeightsThroughout && self.weights.are_related();
         let mut made_here = self.findings.iter().filter(|finding| finding.cause != Cause::Communication);
-        made_here.clone().find(|finding| !is_background(finding)).or(made_here.next()).copied()
+        made_here.clone().find(|finding| self.is_a_fault(finding)).or(made_here.next()).copied()
+    }
+
+    /// Not an arrival from another rank, nor one of a quantised model's small changes.
+    pub(super) fn is_a_fault(&self, finding: &Finding) -> bool {
+        finding.cause != Cause::Communication
+            && !(finding.cause == Cause::WeightsThroughout && self.weights.are_related())
     }
 
     pub fn follows_an_arrival(&self, made_here: &Finding) -> bool {
@@ -113,7 +127,7 @@ impl Judgement {
                 item.role == role
                     && target[item.call].is_boundary()
                     && target.phase_of(value) == phase
-                    && item.content().is_some_and(|c| c.dtype.is_float())
+                    && item.is_float()
             });
             let mut allowed: Vec<_> =
                 results.map(|value| self.ruling(value).allowed).filter(|allowed| allowed.is_normal()).collect();

@@ -24,6 +24,8 @@ pub struct Levels {
     given: HashMap<(Option<CallIx>, bool), f64>,
     peers: HashMap<(String, Role), f64>,
     recent: VecDeque<f64>,
+    usual: f64,
+    fault: f64,
 }
 
 impl Levels {
@@ -35,7 +37,7 @@ impl Levels {
         let around = quantised
             .and_then(|call| trace[call].parent)
             .map_or(0.0, |parent| self.given(Some(parent), Phase::Forward));
-        self.given(maker.call, Phase::Forward).max(around).max(in_backward).max(peers).max(self.usual())
+        self.given(maker.call, Phase::Forward).max(around).max(in_backward).max(peers).max(self.usual).max(self.fault)
     }
 
     pub fn given(&self, call: Option<CallIx>, phase: Phase) -> f64 {
@@ -43,7 +45,17 @@ impl Levels {
     }
 
     pub fn usual(&self) -> f64 {
-        quantile(&mut Vec::from_iter(self.recent.iter().copied()), USUAL_QUANTILE)
+        self.usual
+    }
+
+    /// The worst error of the faults that the step has shown so far. A few huge elements may hide it for a while, so
+    /// it explains an error of its size anywhere later.
+    pub fn fault(&self) -> f64 {
+        self.fault
+    }
+
+    pub fn add_fault(&mut self, error: f64) {
+        self.fault = self.fault.max(error);
     }
 
     /// Each time that numbers are handed to a call's own code.
@@ -60,6 +72,7 @@ impl Levels {
             self.recent.pop_front();
         }
         self.recent.push_back(error);
+        self.usual = quantile(&mut Vec::from_iter(self.recent.iter().copied()), USUAL_QUANTILE);
     }
 }
 

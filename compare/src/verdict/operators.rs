@@ -1,5 +1,6 @@
 //! What one operator's own arguments say of its result.
 
+use tensortap_format::DType;
 use tensortap_format::entry::Role;
 
 use super::noise::tolerance;
@@ -15,6 +16,9 @@ pub struct Evidence {
     pub inputs_are_finite: bool,
     /// A float argument, such as an epsilon or a scale, differs by more than the noise.
     pub has_other_setting: bool,
+    /// That, or a whole number or a flag differs.
+    pub has_other_scalar: bool,
+    pub tensors_may_differ: bool,
     /// False if the result may differ whatever the arguments, or some argument is unknown.
     pub is_reliable: bool,
 }
@@ -29,6 +33,8 @@ impl Evidence {
             allowed: tolerance(level),
             inputs_are_finite: true,
             has_other_setting: false,
+            has_other_scalar: false,
+            tensors_may_differ: false,
             is_reliable: result.is_some_and(|content| content.dtype.is_float())
                 && !draws_random_numbers(&target[call].name),
         };
@@ -39,7 +45,12 @@ impl Evidence {
                     let content = &tensor.numbers.content;
                     has_tensors = true;
                     evidence.inputs_are_finite &= difference.relation != Relation::NonFinite;
+                    evidence.tensors_may_differ |= difference.relation != Relation::Identical;
                     evidence.is_reliable &= content.dtype.is_float() || difference.distance == 0.0;
+                    // The size of an index's error says nothing of what it picks. int8 stands for floats.
+                    if !content.dtype.is_float() && content.dtype != DType::I8 {
+                        continue;
+                    }
                     // Cancellation keeps the absolute error; exp and cos turn it into a relative one.
                     let per_element = difference.distance / (content.elements() as f64).sqrt();
                     let summed = difference.distance
@@ -47,7 +58,12 @@ impl Evidence {
                     let absolute = ABSOLUTE_GAIN * (summed / norm).max(per_element);
                     evidence.allowed = evidence.allowed.max(tolerance(difference.relative())).max(absolute);
                 }
-                (Datum::Tensor(_) | Datum::Unreadable(_), _) => evidence.is_reliable = false,
+                (Datum::Tensor(_) | Datum::Unreadable(_), _) => {
+                    (evidence.is_reliable, evidence.tensors_may_differ) = (false, true);
+                }
+                (Datum::Int(_) | Datum::Bool(_), Some(difference)) => {
+                    evidence.has_other_scalar |= difference.relation != Relation::Identical;
+                }
                 // The ends of a dtype's range are masks or clamps, and follow the dtype.
                 (Datum::Float(_), Some(difference)) if difference.norms.iter().all(|&size| size < 6e4) => {
                     evidence.has_other_setting |= difference.relative() > tolerance(level);
@@ -55,6 +71,7 @@ impl Evidence {
                 _ => {}
             }
         }
+        evidence.has_other_scalar |= evidence.has_other_setting;
         // Such as a tensor made from the time of day.
         evidence.is_reliable &= has_tensors;
         // The loss scaler's own arithmetic has no true partner.

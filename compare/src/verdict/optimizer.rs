@@ -1,5 +1,8 @@
 //! Judging an optimizer's update. A sketch is linear, so the update's sketch is the weight's after minus before.
 
+use std::cell::OnceCell;
+use std::collections::BTreeSet;
+
 use foldhash::HashMap;
 use tensortap_format::entry::{Content, Kind, Role};
 use tensortap_format::summary::BUCKETS;
@@ -7,7 +10,7 @@ use tensortap_format::summary::BUCKETS;
 use super::noise::{storage_roundoff, tolerance};
 use super::weights::{Distances, key};
 use crate::metrics::{Difference, Measured, Relation};
-use crate::model::ValueIx;
+use crate::model::{Trace, Value, ValueIx};
 
 /// The weight is rounded before and after, on both sides.
 const ROUNDINGS: f64 = 3.0;
@@ -22,11 +25,20 @@ pub struct Updates {
     /// For each weight, the worst relative error of any gradient so far. The optimizer's state remembers them all.
     pub gradient_errors: Distances,
     backward_errors: Distances,
+    settings: OnceCell<[Settings; 2]>,
 }
+
+/// By a setting's name, its values in all parameter groups.
+type Settings = HashMap<String, BTreeSet<String>>;
 
 impl Updates {
     pub fn new(gradient_errors: Distances) -> Self {
-        Self { given: HashMap::default(), gradient_errors, backward_errors: Distances::default() }
+        Self {
+            given: HashMap::default(),
+            gradient_errors,
+            backward_errors: Distances::default(),
+            settings: OnceCell::new(),
+        }
     }
 
     pub fn note(&mut self, measured: &Measured, value: ValueIx) {
@@ -50,18 +62,10 @@ impl Updates {
     }
 
     /// Whether no parameter group of the other run has this setting. Groups may be listed in any order.
-    pub fn is_foreign_setting(measured: &Measured, value: ValueIx) -> bool {
-        let settings = |side: usize| {
-            let (trace, name) =
-                (&measured.traces[side], measured.target()[value].slot.split_once('.').map(|(_, name)| name));
-            let alike = trace.values.iter().filter(|item| {
-                item.role == Role::Attribute
-                    && trace[item.call].kind == Kind::Optimizer
-                    && item.slot.split_once('.').map(|(_, name)| name) == name
-            });
-            alike.map(|item| item.datum.to_string()).collect::<std::collections::BTreeSet<_>>()
-        };
-        settings(0) != settings(1)
+    pub fn is_foreign_setting(&self, measured: &Measured, value: ValueIx) -> bool {
+        let [ours, theirs] = self.settings.get_or_init(|| measured.traces.each_ref().map(settings));
+        let name = setting_name(&measured.target()[value]);
+        ours.get(name) != theirs.get(name)
     }
 
     /// The relative error that the updated weight may have, and whether the update is explained.
@@ -92,6 +96,21 @@ impl Updates {
         let is_in_proportion = *worst > TRUSTED_GRADIENT_ERROR || larger <= SIZE_RATIO * smaller + rounding;
         ((allowed + old.distance) / new.norm(), update.distance <= allowed && is_in_proportion)
     }
+}
+
+fn settings(trace: &Trace) -> Settings {
+    let mut settings = Settings::default();
+    for item in
+        trace.values.iter().filter(|item| item.role == Role::Attribute && trace[item.call].kind == Kind::Optimizer)
+    {
+        settings.entry(setting_name(item).into()).or_default().insert(item.datum.to_string());
+    }
+    settings
+}
+
+/// Without its group's number.
+fn setting_name(item: &Value) -> &str {
+    item.slot.split_once('.').map_or("", |(_, name)| name)
 }
 
 struct Update {

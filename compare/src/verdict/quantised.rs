@@ -4,9 +4,10 @@ use foldhash::HashMap;
 use tensortap_format::DType;
 use tensortap_format::entry::{Content, Kind, Role};
 
+use super::allowance::peak_of;
 use crate::align::TARGET;
 use crate::metrics::{Difference, Evidence, Measured, Relation};
-use crate::model::{Call, CallIx, Trace, ValueIx};
+use crate::model::{Call, CallIx, Outline, Trace, ValueIx, outline};
 use crate::read::atb::QUANTISED;
 use crate::read::atb::names::{is_linear, is_norm};
 
@@ -93,8 +94,7 @@ pub fn gains(measured: &Measured, roundoffs: &[f64]) -> HashMap<ValueIx, Gain> {
         let noise = ((made.relative().powi(2) - (ratio - 1.0).powi(2)).max(0.0) / ratio).sqrt();
         let roundoff = roundoffs[index.0 as usize];
         let noise = noise.max(given.error).max(roundoff);
-        let peak = content.summary.max.max(-content.summary.min) / content.summary.norm;
-        let by_chance = NOISE_BY_PEAK * peak;
+        let by_chance = NOISE_BY_PEAK * peak_of(content);
         let mut gain =
             Gain { factor: ratio / given.ratio, allowed: noise * by_chance.max(NOISE_IN_NORM) + noise * noise };
         if made.evidence == Evidence::Statistics {
@@ -130,15 +130,8 @@ pub struct Source {
 /// Follows a tensor by its numbers, which a reshape keeps, to where it or the floats behind it were compared.
 pub struct Sources<'a> {
     target: &'a Trace,
-    compared: HashMap<Identity, &'a Difference>,
-    makers: HashMap<Identity, CallIx>,
-}
-
-type Identity = (DType, u64, [u64; 3]);
-
-fn identity(content: &Content) -> Identity {
-    let summary = &content.summary;
-    (content.dtype, content.elements(), [summary.max, summary.min, summary.norm].map(f64::to_bits))
+    compared: HashMap<Outline, &'a Difference>,
+    makers: HashMap<Outline, CallIx>,
 }
 
 impl<'a> Sources<'a> {
@@ -147,9 +140,9 @@ impl<'a> Sources<'a> {
         let mut sources = Self { target, compared: HashMap::default(), makers: HashMap::default() };
         for (value, content) in target.value_indices().filter_map(|value| Some((value, target[value].content()?))) {
             let difference = measured.difference(value).filter(|d| d.was_compared() && content.dtype.is_float());
-            sources.compared.extend(difference.map(|difference| (identity(content), difference)));
+            sources.compared.extend(difference.map(|difference| (outline(content), difference)));
             if target[value].role == Role::Output && target[target[value].call].kind == Kind::Module {
-                sources.makers.entry(identity(content)).or_insert(target[value].call);
+                sources.makers.entry(outline(content)).or_insert(target[value].call);
             }
         }
         sources
@@ -159,10 +152,10 @@ impl<'a> Sources<'a> {
         let first_input = |call| self.target.values_of(call, Role::Input).next().and_then(|v| self.target[v].content());
         let (mut input, mut reader) = (first_input(call)?, call);
         if input.dtype == DType::I8 {
-            reader = *self.makers.get(&identity(input))?;
+            reader = *self.makers.get(&outline(input))?;
             input = first_input(reader).filter(|floats| floats.elements() == input.elements())?;
         }
-        let difference = self.compared.get(&identity(input))?;
+        let difference = self.compared.get(&outline(input))?;
         // A norm forgets its input's size.
         let ratio = if is_norm(&self.target[reader].class) { 1.0 } else { difference.norms[0] / difference.norms[1] };
         Some(Source { ratio, error: difference.relative() })

@@ -12,7 +12,7 @@ const RANDOM_OPERATORS: [&str; 9] =
 
 pub fn draws_random_numbers(operator: &str) -> bool {
     let operator = operator.to_ascii_lowercase();
-    RANDOM_OPERATORS.iter().any(|name| operator.contains(name))
+    RANDOM_OPERATORS.iter().any(|name| operator.contains(name)) && !operator.contains("normaliz")
 }
 
 /// Whether the code that made the wrong value draws random numbers, and the two runs did not draw alike.
@@ -22,7 +22,8 @@ pub fn explains(measured: &Measured, finding: &Finding) -> bool {
     let is_random =
         measured.traces.iter().zip(calls).any(|(trace, call)| call.is_some_and(|call| is_random(trace, call)));
     let [target, golden] = measured.traces.each_ref().map(|trace| trace.facts.get("generator"));
-    is_random && (target.is_none() || target != golden)
+    // Under another layout, the same numbers fall on other elements.
+    is_random && (target.is_none() || target != golden || measured.alignment.inferred.was_joined())
 }
 
 fn is_random(trace: &Trace, call: CallIx) -> bool {

@@ -29,8 +29,7 @@ pub struct Ranked {
 pub fn of(measured: &Measured, judgement: &Judgement) -> Vec<Ranked> {
     let target = measured.target();
     let worst = |call, role| {
-        let floats =
-            target.values_of(call, role).filter(|&value| target[value].content().is_some_and(|c| c.dtype.is_float()));
+        let floats = target.values_of(call, role).filter(|&value| target[value].is_float());
         floats
             .filter_map(|value| Some((measured.difference(value)?.relative(), value)))
             .max_by(|a, b| a.0.total_cmp(&b.0))

@@ -3,14 +3,15 @@
 use tensortap_format::Section;
 use tensortap_format::entry::{Kind, Phase, Role};
 
-use super::answer::{Culprit, Remarks};
+use super::answer::Culprit;
 use super::judgement::{Cause, Finding, Judgement};
 use super::quantised::Gain;
 use super::refine;
+use super::remarks::Remarks;
 use super::tokens::FirstToken;
 use crate::align::{GOLDEN, TARGET};
-use crate::metrics::{Evidence, Measured, Relation};
-use crate::model::{CallIx, Frame, Trace, ValueIx};
+use crate::metrics::{Difference, Evidence, Measured, Relation};
+use crate::model::{CallIx, Frame, Trace, Value, ValueIx};
 use crate::read::Unit;
 use crate::read::atb::is_atb;
 use crate::report::percent;
@@ -91,6 +92,10 @@ fn reason(measured: &Measured, judgement: &Judgement, finding: &Finding, operato
             weights.matrices,
             percent(weights.median_error)
         ),
+        Cause::Input if may_be_shuffled(measured, value) => format!(
+            "the inputs differ: {what} seems to hold the same numbers in another order. Give both runs the same order, \
+             or record both with task=\"tensor\" so that their samples can be matched"
+        ),
         Cause::Input => format!("the inputs differ: {what} {how}. Give both runs the same data in the same order"),
         Cause::Randomness => format!(
             "{what} {how} because of randomness: the two runs drew different random numbers, as dropout does. Call \
@@ -129,6 +134,15 @@ fn reason(measured: &Measured, judgement: &Judgement, finding: &Finding, operato
         .chain(recomputed)
         .collect::<Vec<_>>()
         .join(". ")
+}
+
+/// Whether it has the same statistics in both runs, and a side was not stored.
+fn may_be_shuffled(measured: &Measured, value: ValueIx) -> bool {
+    let sides =
+        measured.target()[value].content().zip(measured.golden_value(value).and_then(|golden| golden.content()));
+    let is_estimate = |difference: &Difference| difference.evidence == Evidence::Sketches;
+    measured.difference(value).is_some_and(|own| is_estimate(own) && own.relative_norm_change() < 1e-5)
+        && sides.is_some_and(|(a, b)| (a.summary.min, a.summary.max) == (b.summary.min, b.summary.max))
 }
 
 fn describe(target: &Trace, value: ValueIx) -> String {
@@ -209,6 +223,14 @@ pub fn remarks(measured: &Measured, judgement: &Judgement, notes: &mut Remarks) 
     if target.value_indices().any(is_weak) {
         let weakness = "the evidence is weaker, as a dump has only max, min, mean and norm: a swap or a rotation shows only further on, or not at all";
         notes.add(weakness, String::new);
+    }
+    let has_nan = |value: Option<&Value>| value.and_then(Value::content).is_some_and(|own| own.summary.nan > 0);
+    let results = target.roots.iter().filter(|&&root| target[root].is_boundary());
+    let mut results = results.filter_map(|&root| target.values_of(root, Role::Output).next());
+    if let Some(value) = results.find(|&value| has_nan(Some(&target[value])) && has_nan(measured.golden_value(value))) {
+        notes.add("both runs give NaN, which hides any other difference; run tensortap advisor", || {
+            target.value_name(value)
+        });
     }
     if measured.lacks_given_noise() {
         notes.add("the noise run has nothing to go by, so rounding was modelled", String::new);

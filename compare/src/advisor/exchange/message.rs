@@ -3,6 +3,7 @@
 use foldhash::HashMap;
 use tensortap_format::entry::{Kind, Role};
 
+use super::balance::{Balance, Kept};
 use super::msprobe;
 use crate::advisor::fingerprint::Fingerprint;
 use crate::advisor::spread::Badness;
@@ -40,6 +41,7 @@ pub struct Message {
     pub bad: [Option<(u32, Badness)>; 2],
     /// The largest number that its dtype holds.
     pub limit: f32,
+    pub balance: Option<Box<Balance>>,
 }
 
 impl Message {
@@ -66,6 +68,7 @@ impl Message {
             limit: limits.map_or(f32::MAX, |limits| limits.largest as f32),
             values,
             bad: [None; 2],
+            balance: None,
         })
     }
 
@@ -98,7 +101,10 @@ fn native(trace: &Trace, call: CallIx) -> Option<Message> {
         sequence: number("sequence").unwrap_or_default(),
     };
     let values = [Role::Input, Role::Output].map(|role| trace.values_of(call, role).collect());
-    Message::new(trace, call, name, key, values)
+    let message = Message::new(trace, call, name, key, values)?;
+    let contents = message.values.each_ref().map(|values| values.iter().filter_map(|&value| trace[value].content()));
+    let balance = Kept::by(name, text("reduction").as_deref()).and_then(|kept| Balance::of(kept, contents));
+    Some(Message { balance: balance.filter(|_| !trace.header.filtered).map(Box::new), ..message })
 }
 
 /// From `0,2,5`, `[0, 2, 5]` or `first-last/distance`.

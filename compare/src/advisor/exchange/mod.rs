@@ -1,5 +1,6 @@
 //! Pairing each communication across the ranks of a step, and checking that what arrived is what was sent.
 
+mod balance;
 mod message;
 mod msprobe;
 

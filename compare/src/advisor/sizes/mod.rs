@@ -28,7 +28,7 @@ pub fn size_of(content: &Content) -> Option<f32> {
     let is_round = |size: f64| size >= 9e3 && (size.log10() - size.log10().round()).abs() < 0.01;
     let is_fill = summary.min <= -0.49 * limits.largest || is_round(-summary.min);
     let size = if is_fill && summary.max < -summary.min / 16.0 { summary.max } else { summary.max.max(-summary.min) };
-    let is_finite = summary.nan + summary.pos_inf + summary.neg_inf == 0;
+    let is_finite = summary.non_finite() == 0;
     (is_finite && size > 0.0).then_some((size as f32).min(f32::MAX))
 }
 

@@ -21,7 +21,7 @@ impl Follower<'_> {
             _ => true,
         };
         let same = self.scopes.same_memory(value).and_then(|same| Some((same, self.mark(same)?)));
-        let has_storage = self.trace[value].tensor().is_some_and(|tensor| tensor.storage != 0);
+        let has_storage = self.trace[value].storage().is_some();
         let is_surely_the_same = |mark: &Mark| has_storage || !self.sources[mark.source as usize].may_be_garbage;
         match same {
             Some((same, mark)) if mark.badness == Badness::Mask && badness == Badness::NegativeInf => {

@@ -30,9 +30,7 @@ pub struct Harms<'a> {
 
 impl<'a> Harms<'a> {
     pub fn of(trace: &'a Trace) -> Self {
-        let is_float_result = |&value: &ValueIx| {
-            trace[value].role.is_result() && trace[value].content().is_some_and(|content| content.dtype.is_float())
-        };
+        let is_float_result = |&value: &ValueIx| trace[value].role.is_result() && trace[value].is_float();
         Self {
             trace,
             has_modules: trace.calls.iter().any(|call| call.is_boundary()),

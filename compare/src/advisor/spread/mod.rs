@@ -57,7 +57,7 @@ pub fn follow(trace: &Trace, excesses: &[Option<Excess>], messages: &mut [Messag
     }
     let mut deliveries = HashMap::<u64, Vec<ValueIx>>::default();
     for &value in messages.iter().flat_map(|message| &message.values[RECEIVED]) {
-        let storage = trace[value].tensor().map(|tensor| tensor.storage).filter(|&storage| storage != 0);
+        let storage = trace[value].storage();
         storage.inspect(|&storage| deliveries.entry(storage).or_default().push(value));
     }
     deliveries.values_mut().for_each(|values| values.sort());

@@ -177,6 +177,6 @@ fn remember(candidates: &mut Vec<Candidate>, new: Candidate) {
 
 /// Whether the call's first float result is finite.
 pub fn has_sound_result(trace: &Trace, call: CallIx) -> bool {
-    let is_float = |&value: &ValueIx| trace[value].content().is_some_and(|content| content.dtype.is_float());
+    let is_float = |&value: &ValueIx| trace[value].is_float();
     trace.values_of(call, Role::Output).find(is_float).is_some_and(|value| Badness::of(&trace[value]).is_none())
 }

@@ -7,6 +7,10 @@ use crate::advisor::place::hashed;
 use crate::advisor::sizes::Excess;
 use crate::model::{Trace, ValueIx};
 
+/// The values before a source that stand for what it was made from.
+const NEIGHBOURS: u32 = 8;
+const NEAR_F16S_END: f64 = 1024.0;
+
 /// How a bad value came to be in a rank's step.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Entrance {
@@ -49,6 +53,8 @@ pub struct Source {
     pub may_be_garbage: bool,
     /// Some call read one of its values and gave a finite result.
     pub was_absorbed: bool,
+    /// Whether the finite numbers in it and just before it are large enough for fp16 to have overflowed.
+    pub is_near_f16s_end: bool,
 }
 
 impl Source {
@@ -74,6 +80,9 @@ impl Source {
             path: Vec::new(),
             joins: None,
             was_absorbed: false,
+            is_near_f16s_end: (value.0.saturating_sub(NEIGHBOURS)..=value.0)
+                .filter_map(|near| trace[ValueIx(near)].content().filter(|content| content.dtype.is_float()))
+                .any(|content| content.summary.max.max(-content.summary.min) > NEAR_F16S_END),
             may_be_garbage: entrance == Entrance::Appeared && call.kind == Kind::Operator && phase == Phase::Forward,
         }
     }

@@ -14,8 +14,8 @@ use tensortap_format::entry::{Kind, Phase, Rank, Role, Step};
 
 use super::origins::Arrival;
 use super::spread::Entrance;
-use super::suspects::{Dismissal, Dismissals, Excuse, Suspect};
-use super::{MAX_LISTED, Ref, UnitIx, survey};
+use super::suspects::{Dismissal, Excuse, Suspect};
+use super::{Examination, MAX_LISTED, Ref, UnitIx, survey};
 use crate::Result;
 use crate::model::{CallIx, Frame, Trace, ValueIx};
 use crate::read::{Dump, Unit};
@@ -37,6 +37,9 @@ pub struct Advice {
     pub steps: usize,
     pub ranks: usize,
     pub tensors: usize,
+    /// The dump whose magnitudes the page draws, with its stage.
+    #[serde(skip)]
+    pub shown: Option<(Option<&'static str>, Dump)>,
 }
 
 #[derive(Serialize)]
@@ -111,9 +114,7 @@ impl<'a> Traces<'a> {
 
     /// The trace that holds the value, unless a running job has since replaced it.
     fn holding(&mut self, at: Ref) -> Result<Rc<Trace>> {
-        let changed =
-            || crate::Error::malformed(&self.dump.units[at.unit.0 as usize].path, "it changed while it was read");
-        let changed = changed();
+        let changed = crate::Error::malformed(&self.unit(at.unit).path, "it changed while it was read");
         Some(self.read(at.unit)?).filter(|trace| (at.value.0 as usize) < trace.values.len()).ok_or(changed)
     }
 
@@ -125,14 +126,8 @@ impl<'a> Traces<'a> {
 }
 
 impl Advice {
-    pub(super) fn of(
-        dump: &Dump,
-        suspects: Vec<Suspect>,
-        dismissals: Dismissals,
-        missing: Vec<String>,
-        notes: Vec<String>,
-        tensors: usize,
-    ) -> Result<Self> {
+    pub(super) fn of(dump: &Dump, examination: Examination) -> Result<Self> {
+        let Examination { suspects, dismissals, missing, notes, tensors } = examination;
         let mut traces = Traces { dump, kept: HashMap::default() };
         let mut dismissals: Vec<_> = dismissals.into_values().collect();
         dismissals.sort_by_key(|dismissal| dismissal.excuse != Excuse::SkippedByScaler);
@@ -148,6 +143,7 @@ impl Advice {
             steps: dump.units.chunk_by(|a, b| a.step == b.step).count(),
             ranks: dump.units.iter().map(|unit| unit.folder).collect::<BTreeSet<_>>().len(),
             tensors,
+            shown: None,
         })
     }
 }

@@ -51,7 +51,7 @@ pub fn described(trace: &Trace, value: ValueIx) -> String {
         parts.extend(
             ends.iter().filter(|(_, end)| end.is_finite()).map(|(name, end)| format!("{name} {}", number(*end))),
         );
-        parts.extend((summary.nan + summary.pos_inf + summary.neg_inf > 0).then(|| faults(trace, value)));
+        parts.extend((summary.non_finite() > 0).then(|| faults(trace, value)));
     }
     parts.join(", ")
 }

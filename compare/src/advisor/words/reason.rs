@@ -272,6 +272,17 @@ fn dissenting(dissent: Dissent, trace: &Trace, traces: &mut Traces) -> Result<St
     let sizes = format!("{} here, {} there", faults(trace, odd), faults(&other, dissent.other.value));
     let name = trace.record_name(trace[odd].call, trace[odd].role.section());
     Ok(match call.kind {
+        Kind::Collective
+            if trace[odd].role.is_result()
+                && ["all_to_all", "reduce_scatter"].iter().any(|own| call.name.contains(own)) =>
+        {
+            let what = if dissent.agreeing > 0 {
+                format!("this rank holds {}, more than all that was sent can give", faults(trace, odd))
+            } else {
+                "what the ranks hold does not add up to what they sent".into()
+            };
+            format!(" After {name} {what}: suspect a card or a link.")
+        }
         _ if dissent.other.unit == dissent.odd.unit => {
             let writer = trace.record_name(trace[dissent.other.value].call, tensortap_format::Section::Call);
             format!(

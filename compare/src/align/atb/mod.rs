@@ -6,6 +6,7 @@
 mod fused;
 mod layers;
 mod operations;
+mod partial;
 mod passes;
 mod schedule;
 mod tensors;
@@ -37,6 +38,7 @@ pub fn comparable(traces: [&Trace; 2], passes: [usize; 2], types: &TypeMapping) 
             pairs.excused.reverse();
         }
     }
+    partial::leave_out(traces.each_ref(), &mut pairs);
     pairs.values.iter().for_each(|&pair| tensors::make_alike(&mut traces, pair));
     Comparable { traces, pairs: Some(pairs) }
 }

@@ -52,7 +52,7 @@ impl<'a> Schedule<'a> {
     fn add(&mut self, dumps: [&Dump; 2], passes: [&[Scheduled<'a>]; 2]) {
         let names_step = dumps.map(|dump| dump.extent != Extent::Run);
         let (mut pairs, parted) = by_tokens(passes);
-        let is_by_tokens = !pairs.is_empty();
+        let is_by_tokens = !pairs.is_empty() && !prompts_differ(passes, &pairs);
         if !is_by_tokens {
             pairs = by_folders(passes, names_step == [true; 2]);
         }
@@ -79,6 +79,15 @@ impl<'a> Schedule<'a> {
         }
         self.pairs.extend(pairs.iter().map(|pair| [TARGET, GOLDEN].map(|side| passes[side][pair[side]])));
     }
+}
+
+/// Whether the last prompts of both runs are known and have no partner. Tokens that agree after them do so by chance.
+fn prompts_differ(passes: [&[Scheduled]; 2], pairs: &[[usize; 2]]) -> bool {
+    [TARGET, GOLDEN].into_iter().all(|side| {
+        let last =
+            passes[side].iter().rposition(|pass| pass.tokens.is_some_and(|tokens| tokens.count > 1 && pass.is_prefill));
+        last.is_some_and(|last| pairs.iter().all(|pair| pair[side] != last))
+    })
 }
 
 /// A model's first pass, if the same model ran again in a pass that has a partner.

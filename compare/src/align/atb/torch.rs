@@ -169,7 +169,7 @@ impl Pairer<'_> {
 fn main_input(trace: &Trace, call: CallIx) -> Option<ValueIx> {
     let made = &result(trace, call)?.1.numbers.content;
     let mut inputs = trace.values_of(call, Role::Input);
-    let is_float = |&value: &ValueIx| trace[value].content().is_some_and(|content| content.dtype.is_float());
+    let is_float = |&value: &ValueIx| trace[value].is_float();
     if is_linear(&trace[call].class) {
         return inputs.next().filter(is_float);
     }

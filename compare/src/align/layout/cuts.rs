@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use foldhash::HashSet;
+
 use crate::Result;
 use crate::align::{GOLDEN, TARGET};
 use crate::metrics::Difference;
@@ -86,7 +88,7 @@ fn copies(tensors: &[Arc<Numbers>], axis: usize, parts: usize, blocks: u64) -> R
 }
 
 pub fn distinct(tensors: &[Arc<Numbers>]) -> usize {
-    (0..tensors.len()).filter(|&own| !tensors[..own].iter().any(|earlier| earlier.seems_equal(&tensors[own]))).count()
+    tensors.iter().map(|tensor| tensor.description()).collect::<HashSet<_>>().len()
 }
 
 pub fn distance(a: &Arc<Numbers>, b: &Arc<Numbers>) -> f64 {

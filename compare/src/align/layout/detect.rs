@@ -1,11 +1,12 @@
 //! Telling another layout from a twin. A twin pays only for a look at names and shapes.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use foldhash::HashMap;
 use tensortap_format::entry::{Kind, Role};
 
-use super::feeds::{Feed, data_of, grid, holds_tokens, pass_starts};
+use super::feeds::{Feed, data_of, differ, grid, holds_tokens, pass_starts};
 use super::ranks::is_a_stage;
 use super::{Overrides, fused, names, sequences};
 use crate::align::{GOLDEN, TARGET, unwrapped};
@@ -49,17 +50,23 @@ fn is_fused_on_one_side(traces: [&Trace; 2]) -> bool {
 }
 
 fn passes_differ(traces: [&Trace; 2]) -> bool {
-    let data = traces.map(|trace| {
-        pass_starts(trace).into_iter().filter_map(|start| data_of(trace, start)).map(|data| &**data).collect::<Vec<_>>()
-    });
+    let data = traces
+        .map(|trace| pass_starts(trace).into_iter().filter_map(|start| data_of(trace, start)).collect::<Vec<_>>());
     let shapes = data.each_ref().map(|data| data.iter().map(|data| &data.content.shape).collect::<BTreeSet<_>>());
+    let have_the_same_sequences = || {
+        let feeds = traces.map(Feed::all_of);
+        sequences::are_the_same(feeds.each_ref().map(std::slice::from_ref))
+    };
     // A warm-up, or a longer generation, only adds passes.
     if shapes[TARGET].is_subset(&shapes[GOLDEN]) || shapes[GOLDEN].is_subset(&shapes[TARGET]) {
-        return false;
+        return data[TARGET].len() == data[GOLDEN].len()
+            && differ(data[TARGET].iter().copied().zip(data[GOLDEN].iter().copied()))
+            && have_the_same_sequences();
     }
     let are_tokens = data.iter().flatten().all(|data| holds_tokens(data));
-    let rows = |data: &[&Numbers]| data.iter().map(|data| grid(data)[0]).sum::<u64>();
-    let decodes = |data: &[&Numbers]| are_tokens && data.len() > 1 && data[1..].iter().any(|own| grid(own)[1] == 1);
+    let rows = |data: &[&Arc<Numbers>]| data.iter().map(|data| grid(data)[0]).sum::<u64>();
+    let decodes =
+        |data: &[&Arc<Numbers>]| are_tokens && data.len() > 1 && data[1..].iter().any(|own| grid(own)[1] == 1);
     let is_packed = |own: &Numbers, other: &Numbers| {
         let ([rows, columns], [other_rows, other_columns]) = (grid(own), grid(other));
         are_tokens
@@ -75,10 +82,5 @@ fn passes_differ(traces: [&Trace; 2]) -> bool {
         return true;
     }
     // Otherwise the data may simply differ, which is a fault.
-    let texts = traces.map(|trace| {
-        let mut texts: Vec<_> = sequences::of(&[Feed::all_of(trace)]).ok()?.into_iter().map(|own| own.ids).collect();
-        texts.sort();
-        Some(texts)
-    });
-    texts[TARGET].is_some() && texts[TARGET] == texts[GOLDEN]
+    have_the_same_sequences()
 }

@@ -4,9 +4,11 @@ use std::sync::Arc;
 
 use tensortap_format::entry::{Kind, Role};
 
+use super::cuts::distance;
 use crate::model::{Call, CallIx, Numbers, Trace, ValueIx};
 
 const ID_SLOTS: [&str; 3] = ["input_ids", "tokens", "idx"];
+const MOST_ROUNDING: f64 = 0.1;
 
 #[derive(Clone)]
 pub struct Feed {
@@ -92,4 +94,9 @@ pub fn holds_tokens(data: &Numbers) -> bool {
 /// Rows and columns of tokens. A sample counts as a row of one token.
 pub fn grid(data: &Numbers) -> [u64; 2] {
     if holds_tokens(data) { [data.rows(), data.width()] } else { [data.content.shape.first().copied().unwrap_or(1), 1] }
+}
+
+/// Whether some pass was given other data than the other run's, beyond rounding.
+pub fn differ<'a>(passes: impl IntoIterator<Item = (&'a Arc<Numbers>, &'a Arc<Numbers>)>) -> bool {
+    passes.into_iter().any(|(a, b)| distance(a, b) > if a.content.dtype.is_float() { MOST_ROUNDING } else { 0.0 })
 }

@@ -76,6 +76,12 @@ pub struct Inferred {
     pub origins: HashMap<ValueIx, Origin>,
 }
 
+impl Inferred {
+    pub fn was_joined(&self) -> bool {
+        !self.origins.is_empty()
+    }
+}
+
 /// Where a joined value came from.
 #[derive(Clone, Default)]
 pub struct Origin {

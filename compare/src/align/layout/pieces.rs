@@ -153,7 +153,7 @@ impl Reader<'_> {
                 Slot::Occupied(known) => {
                     let entry = known.into_mut();
                     if entry.stage == stage {
-                        entry.pieces.retain(|earlier| earlier.rank != piece.rank);
+                        entry.pieces.pop_if(|earlier| earlier.rank == piece.rank);
                         entry.pieces.push(piece);
                     }
                 }

@@ -1,7 +1,10 @@
 //! The sequences of tokens in a run, however it batched, padded, packed or decoded them, and their matches in the other run.
 
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, VecDeque};
 use std::hash::BuildHasher;
 
+use foldhash::HashSet;
 use foldhash::fast::FixedState;
 
 use super::NEEDS_TENSORS;
@@ -44,7 +47,7 @@ pub fn of(batches: &[Vec<Feed>]) -> Result<Vec<Sequence>, String> {
         // Those of the pass before, in its order.
         let (mut active, oldest) = (Vec::new(), sequences.len());
         for (pass, feed) in feeds.iter().enumerate() {
-            let lengths: Vec<_> = sequences[oldest..].iter().map(|own| own.ids.len() as u64).collect();
+            let lengths: HashSet<_> = sequences[oldest..].iter().map(|own| own.ids.len() as u64).collect();
             let runs = runs(feed, batch, pass as u32, &lengths).map_err(|error| error.to_string())?;
             let (count, mut extended) = (runs.len(), Vec::new());
             for (number, run) in runs.into_iter().enumerate() {
@@ -90,7 +93,7 @@ fn continues(feed: &Feed, run: &[Fed], pass: usize) -> bool {
 }
 
 /// The stretches of a pass that belong to one sequence each. `lengths` are those of the earlier sequences.
-fn runs(feed: &Feed, batch: usize, pass: u32, lengths: &[u64]) -> crate::Result<Vec<Vec<Fed>>> {
+fn runs(feed: &Feed, batch: usize, pass: u32, lengths: &HashSet<u64>) -> crate::Result<Vec<Vec<Fed>>> {
     let [rows, columns] = feed.grid();
     let ids = if holds_tokens(&feed.data) { integers(&feed.data)? } else { samples(&feed.data, rows)? };
     let [mask, positions] =
@@ -137,23 +140,41 @@ fn samples(data: &Numbers, rows: u64) -> crate::Result<Vec<u64>> {
 
 /// Pairs sequences of which one begins the other: equal ones first, then the longest, each in order.
 pub fn matches([targets, goldens]: [&[Sequence]; 2]) -> Vec<[usize; 2]> {
-    let mut candidates = Vec::new();
+    let mut waiting = BTreeMap::<&[u64], VecDeque<usize>>::new();
+    goldens.iter().zip(0..).for_each(|(golden, theirs)| waiting.entry(&golden.ids).or_default().push_back(theirs));
+    let (mut pairs, mut lone) = (Vec::new(), Vec::new());
     for (ours, target) in targets.iter().enumerate() {
-        for (theirs, golden) in goldens.iter().enumerate() {
-            if target.ids.iter().zip(&golden.ids).all(|(a, b)| a == b) {
-                let [a, b] = [target.ids.len(), golden.ids.len()];
-                candidates.push((a != b, std::cmp::Reverse(a.min(b)), [ours, theirs]));
-            }
+        match waiting.get_mut(&target.ids[..]).and_then(VecDeque::pop_front) {
+            Some(theirs) => pairs.push([ours, theirs]),
+            None => lone.push(ours),
         }
     }
-    candidates.sort();
-    let (mut taken, mut pairs) = ([vec![false; targets.len()], vec![false; goldens.len()]], Vec::new());
-    for (.., [ours, theirs]) in candidates {
-        if !taken[0][ours] && !taken[1][theirs] {
-            (taken[0][ours], taken[1][theirs]) = (true, true);
+    waiting.retain(|_, left| !left.is_empty());
+    let mut candidates = Vec::new();
+    for ours in lone {
+        let ids = &targets[ours].ids[..];
+        let shorter = (1..ids.len()).filter_map(|length| waiting.get_key_value(&ids[..length]));
+        let longer = waiting.range(ids..).take_while(|(other, _)| other.starts_with(ids));
+        candidates.extend(shorter.chain(longer).map(|(&other, _)| (Reverse(ids.len().min(other.len())), ours, other)));
+    }
+    candidates.sort_by_key(|&(length, ours, other)| (length, ours, waiting[other][0]));
+    let mut is_taken = vec![false; targets.len()];
+    for (_, ours, other) in candidates {
+        if let Some(theirs) = waiting.get_mut(other).filter(|_| !is_taken[ours]).and_then(VecDeque::pop_front) {
+            is_taken[ours] = true;
             pairs.push([ours, theirs]);
         }
     }
     pairs.sort();
     pairs
+}
+
+/// Whether the runs were fed the same sequences, however they ordered and padded them.
+pub fn are_the_same(sides: [&[Vec<Feed>]; 2]) -> bool {
+    let [ours, theirs] = sides.map(|batches| {
+        let mut texts: Vec<_> = of(batches).ok()?.into_iter().map(|own| own.ids).collect();
+        texts.sort();
+        Some(texts)
+    });
+    ours.is_some() && ours == theirs
 }

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use foldhash::HashSet;
+use foldhash::{HashMap, HashSet};
 use tensortap_format::entry::Role;
 
-use super::feeds::{Feed, is_position_slot};
+use super::feeds::{Feed, differ, is_position_slot};
 use super::ranks::Ranks;
 use super::rows::{Common, gather};
 use super::sequences::{self, Sequence};
@@ -22,7 +22,14 @@ pub fn join(tables: &mut [Table; 2], ranks: &[Ranks; 2], are_foreign: bool, said
     let is_transposed =
         tables[TARGET].is_megatrons != tables[GOLDEN].is_megatrons && all().any(|feed| feed.grid()[0] > 1);
     let is_one_batch = feeds.iter().all(|batches| batches.len() == 1);
-    let are_alike = is_one_batch && !is_transposed && (shapes[TARGET] == shapes[GOLDEN] || is_sharded(feeds));
+    let data = |side: usize| feeds[side].iter().flatten().map(|feed| &feed.data);
+    let is_shuffled =
+        shapes[TARGET] == shapes[GOLDEN] && differ(data(TARGET).zip(data(GOLDEN))) && sequences::are_the_same(feeds);
+    if is_shuffled {
+        said.note("the runs were given the same data in another order, or padded otherwise", "");
+    }
+    let are_alike =
+        is_one_batch && !is_transposed && !is_shuffled && (shapes[TARGET] == shapes[GOLDEN] || is_sharded(feeds));
     let found =
         feeds.map(|batches| if are_alike && !are_foreign { Err(String::new()) } else { sequences::of(batches) });
     let sequences = match found {
@@ -87,13 +94,10 @@ fn common_tokens(sequences: &[Vec<Sequence>; 2], said: &mut Said) -> (Common, bo
         format!("({} tokens in {})", common.len(), pairs.len()),
     );
     for (side, name) in SIDE_NAMES.into_iter().enumerate() {
+        let partners: HashMap<_, _> = pairs.iter().map(|pair| (pair[side], pair[1 - side])).collect();
         for (number, sequence) in sequences[side].iter().enumerate() {
             let length = sequence.ids.len();
-            match pairs
-                .iter()
-                .find(|pair| pair[side] == number)
-                .map(|pair| sequences[1 - side][pair[1 - side]].ids.len())
-            {
+            match partners.get(&number).map(|&other| sequences[1 - side][other].ids.len()) {
                 None => {
                     said.miss(format!("sequences in the {name} only"), format!("(number {number}, of {length} tokens)"))
                 }

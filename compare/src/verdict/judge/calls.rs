@@ -2,9 +2,9 @@
 
 use tensortap_format::entry::Role;
 
-use super::{Judge, UNRECORDED_ROUNDINGS};
+use super::Judge;
 use crate::metrics::{Difference, Relation};
-use crate::model::{Flow, ValueIx};
+use crate::model::ValueIx;
 use crate::verdict::blame::Maker;
 use crate::verdict::judgement::{Cause, Ruling, Standing};
 use crate::verdict::noise::{measured_tolerance, tolerance};
@@ -29,54 +29,38 @@ impl Judge<'_> {
     }
 
     /// An operator inside a module that is recorded only narrows that module's finding: alone, many are ill-conditioned.
-    pub(super) fn rule_on_operator(
-        &mut self,
-        value: ValueIx,
-        difference: &Difference,
-        maker: Maker,
-        roundoff: f64,
-    ) -> Ruling {
+    pub(super) fn rule_on_operator(&mut self, value: ValueIx, difference: &Difference, roundoff: f64) -> Ruling {
         let (item, call) = (&self.target[value], &self.target[self.target[value].call]);
-        let incoming = self.levels.usual().max(self.levels.given(call.parent, call.phase));
+        let incoming = self.levels.usual().max(self.levels.given(call.parent, call.phase)).max(self.levels.fault());
         let mut ruling =
             Ruling { standing: Standing::NotCompared, roundoff, incoming, allowed: tolerance(incoming.max(roundoff)) };
         let stands_alone = !call.recomputed && call.parent.is_none_or(|parent| !self.target[parent].selected);
-        let mut cause = None;
-        if difference.relation != Relation::Identical && item.tensor().is_some() {
-            if item.role == Role::Output {
-                let evidence = operators::Evidence::of(self.measured, value, incoming.max(roundoff));
-                ruling.allowed = evidence.allowed;
-                let is_unexplained = difference.relative() > ruling.allowed
-                    || (difference.relation == Relation::Unequal && !self.has_parted)
-                    || (difference.relation == Relation::NonFinite && evidence.inputs_are_finite);
-                cause = match () {
-                    () if !is_unexplained || !evidence.is_reliable => None,
-                    () if evidence.has_other_setting => Some(Cause::Computation),
-                    () if difference.relation == Relation::NonFinite => stands_alone.then_some(Cause::NonFinite),
-                    () => stands_alone.then_some(Cause::Computation),
-                };
-            } else if !self.has_boundaries
-                && !self.has_parted
-                && self.judged_places[self.measured.place(value).unwrap_or_default()].is_none()
-            {
-                let beyond = difference.relative() > tolerance(incoming.max(roundoff * UNRECORDED_ROUNDINGS));
-                cause = beyond.then(|| match () {
-                    () if self.target.header.filtered => Cause::Upstream,
-                    () if Flow::of(self.target).writer(value).is_some() => Cause::Computation,
-                    () => Cause::Input,
-                });
-            }
+        let (mut cause, differs) = (None, item.tensor().is_some() && difference.relation != Relation::Identical);
+        if differs && item.role == Role::Output {
+            let evidence = &operators::Evidence::of(self.measured, value, incoming.max(roundoff));
+            ruling.allowed = evidence.allowed;
+            let is_unexplained = difference.relative() > ruling.allowed
+                || (difference.relation == Relation::Unequal && !self.has_parted)
+                || (difference.relation == Relation::NonFinite && evidence.inputs_are_finite);
+            cause = match () {
+                () if !evidence.is_reliable => self.follow_indices_and_chance(value, evidence, is_unexplained),
+                () if !is_unexplained => None,
+                () if evidence.has_other_setting => Some(Cause::Computation),
+                () if difference.relation == Relation::NonFinite => stands_alone.then_some(Cause::NonFinite),
+                () => stands_alone.then_some(Cause::Computation),
+            };
+        } else if differs {
+            cause = self.judge_argument(value, difference, &ruling);
         }
-        let maker = Maker { call: call.parent.map(|parent| self.original(parent)), phase: maker.phase };
+        let maker = self.maker_of_operator(value);
         self.conclude(value, difference, maker, cause, &mut ruling);
-        if !self.has_boundaries {
-            self.judged_places[self.measured.place(value).unwrap_or_default()] = Some(ruling);
-            if item.content().is_some_and(|content| content.dtype.is_float())
-                && difference.relation == Relation::Measured
-            {
-                self.levels.observe(self.target, value, difference.relative());
-            }
-        }
+        self.remember_operand(value, difference, ruling);
         ruling
+    }
+
+    /// The code that called it.
+    pub(super) fn maker_of_operator(&self, value: ValueIx) -> Maker {
+        let parent = self.target[self.target[value].call].parent;
+        Maker { call: parent.map(|parent| self.original(parent)), phase: self.target.phase_of(value) }
     }
 }

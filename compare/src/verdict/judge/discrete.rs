@@ -4,16 +4,19 @@ use tensortap_format::DType;
 use tensortap_format::entry::{Kind, Phase, Role};
 
 use super::Judge;
-use crate::metrics::{Difference, Relation};
+use crate::metrics::{Difference, Evidence, Relation};
 use crate::model::{Datum, Value, ValueIx};
 use crate::verdict::blame::Maker;
 use crate::verdict::judgement::{Cause, Finding, Ruling};
-use crate::verdict::optimizer::Updates;
 
 /// Integers with this relative error have nothing to do with each other.
 const UNRELATED_INTEGERS: f64 = 0.6;
 /// Among fewer, one flip can make that error.
 const FEW_INTEGERS: u64 = 16;
+/// Below this level of error, flips are rare.
+const QUIET_LEVEL: f64 = 1e-4;
+/// The share of an error that must be one shift of all elements, for it to be no flip.
+const MOSTLY_A_SHIFT: f64 = 0.6;
 
 impl Judge<'_> {
     pub(super) fn judge_integers(
@@ -40,9 +43,19 @@ impl Judge<'_> {
                 && self.target[value].content().is_some_and(|c| c.shape.last() == Some(&1));
             return Some(if follows_a_call { Cause::DiscreteFlip } else { Cause::Input });
         }
-        let is_few = self.target[value].content().is_some_and(|content| content.elements() < FEW_INTEGERS);
-        let rounding_could_flip =
-            ruling.incoming > 0.0 && (difference.relative() < UNRELATED_INTEGERS || (is_few && ruling.incoming > 1e-4));
+        if self.levels.fault() > 0.0 {
+            return None;
+        }
+        let (ours, theirs) = (self.target[value].content()?, self.measured.golden_value(value)?.content()?);
+        let (is_few, is_quiet) = (ours.elements() < FEW_INTEGERS, ruling.incoming <= QUIET_LEVEL);
+        let shift = (ours.summary.mean - theirs.summary.mean).abs() * (ours.elements() as f64).sqrt();
+        // Four statistics show only the part of an error that is a shift. Running totals shift after any flip.
+        let is_shifted = shift > MOSTLY_A_SHIFT * difference.distance
+            && difference.evidence != Evidence::Statistics
+            && self.last_flip.is_none();
+        let rounding_could_flip = ruling.incoming > 0.0
+            && (difference.relative() < UNRELATED_INTEGERS || (is_few && !is_quiet))
+            && !(is_shifted && is_quiet && !is_few);
         if !rounding_could_flip && self.target[self.target[value].call].kind != Kind::Collective {
             return Some(Cause::Computation);
         }
@@ -86,7 +99,7 @@ impl Judge<'_> {
         let differs = difference.relation == Relation::Unequal || difference.relative() > 1e-6;
         let counts = match (kind, item.role) {
             _ if !differs => false,
-            (Kind::Optimizer, Role::Attribute) => Updates::is_foreign_setting(self.measured, value),
+            (Kind::Optimizer, Role::Attribute) => self.updates.is_foreign_setting(self.measured, value),
             // A count of right answers may follow a flip, but not by half.
             (Kind::Module | Kind::Function, Role::Output) => {
                 matches!(item.datum, Datum::Int(_)) && (self.levels.usual() == 0.0 || difference.relative() > 1.0)

@@ -45,12 +45,12 @@ impl Judge<'_> {
         let unrecorded = quantised::unrecorded_level(self.measured).unwrap_or(roundoff * UNRECORDED_ROUNDINGS);
         let level = ruling.incoming.max(roundoff).max(if from_unrecorded || received { unrecorded } else { 0.0 });
         let (measured, levels, gradients_underflow) = (self.measured, &self.levels, self.gradients_underflow);
-        let place = Place { measured, levels, value, difference, maker, level, roundoff, gradients_underflow };
-        ruling.allowed = place.allowed();
-        if call.kind == Kind::Optimizer {
-            let level = self.levels.usual().max(roundoff).max(SHARE_OF_BUCKET * self.received);
-            ruling.allowed = self.updates.allowed_gradient_error(self.measured, value, level);
-        }
+        ruling.allowed = if call.kind == Kind::Optimizer {
+            let level = levels.usual().max(levels.fault()).max(roundoff).max(SHARE_OF_BUCKET * self.received);
+            self.updates.allowed_gradient_error(measured, value, level)
+        } else {
+            Place { measured, levels, value, difference, maker, level, roundoff, gradients_underflow }.allowed()
+        };
 
         if received {
             self.received = self.received.max(difference.severity());
@@ -87,10 +87,7 @@ impl Judge<'_> {
             content.dtype.is_float() && content.shape.len() == 1 && !self.target[item.call].recomputed
         })?;
         // A mean may be zero in theory, and is then measured against the variance beside it.
-        let siblings = self
-            .target
-            .values_of(item.call, Role::Buffer)
-            .filter(|&other| self.target[other].content().is_some_and(|c| c.dtype.is_float()));
+        let siblings = self.target.values_of(item.call, Role::Buffer).filter(|&other| self.target[other].is_float());
         let largest =
             siblings.filter_map(|other| self.measured.difference(other)).map(Difference::norm).fold(0.0, f64::max);
         let level = ruling.incoming.max(ruling.roundoff * UNRECORDED_ROUNDINGS);

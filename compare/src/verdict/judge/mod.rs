@@ -3,6 +3,7 @@
 mod calls;
 mod discrete;
 mod floats;
+mod moduleless;
 
 use tensortap_format::entry::{Kind, Phase, Role};
 
@@ -17,6 +18,7 @@ use super::{quantised, randomness};
 use crate::align::TARGET;
 use crate::metrics::{Difference, Measured, Relation};
 use crate::model::{CallIx, Datum, Trace, ValueIx};
+use moduleless::Moduleless;
 
 /// Round-offs that may have built up in a part of the program that was not recorded.
 const UNRECORDED_ROUNDINGS: f64 = 16.0;
@@ -43,7 +45,7 @@ pub fn judge(measured: &Measured, history: &mut History) -> Judgement {
         levels: Levels::default(),
         updates: Updates::new(gradient_errors),
         has_parted,
-        has_boundaries: target.values.iter().any(|value| target[value.call].is_boundary()),
+        moduleless: Moduleless::of(target),
         is_partly_blind: !shows(Role::Output)
             && (shows(Role::Input) || shows(Role::GradOutput) || shows(Role::GradInput)),
         gradients_underflow: false,
@@ -76,7 +78,8 @@ struct Judge<'a> {
     levels: Levels,
     updates: Updates,
     has_parted: bool,
-    has_boundaries: bool,
+    /// If no module has a value in the dump.
+    moduleless: Option<Moduleless>,
     /// Whether `data_mode` left out what modules made in forward.
     is_partly_blind: bool,
     gradients_underflow: bool,
@@ -99,11 +102,11 @@ impl<'a> Judge<'a> {
             [Some(item.call), maker.call].into_iter().flatten().map(|call| self.call_roundoffs[call.0 as usize]);
         let roundoff = arithmetic.fold(storage_roundoff(self.measured, value), f64::max);
         let place = self.measured.place(value).expect("it was measured");
-        let is_float = item.content().is_some_and(|content| content.dtype.is_float());
+        let is_float = item.is_float();
         self.updates.note(self.measured, value);
 
         let ruling = match self.judged_places[place] {
-            _ if kind == Kind::Operator => return self.rule_on_operator(value, difference, maker, roundoff),
+            _ if kind == Kind::Operator => return self.rule_on_operator(value, difference, roundoff),
             _ if kind == Kind::Optimizer && item.role == Role::Output => {
                 return self.rule_on_update(value, difference, maker, roundoff);
             }
@@ -192,6 +195,12 @@ impl<'a> Judge<'a> {
             && randomness::explains(self.measured, &finding)
         {
             finding.cause = Cause::Randomness;
+        }
+        if self.judgement.is_a_fault(&finding) {
+            let is_float = self.target[finding.value].is_float();
+            // Other integers, shapes or settings may change all of a result.
+            let measured = self.measured.difference(finding.value).filter(|found| is_float && found.severity() > 0.0);
+            self.levels.add_fault(measured.map_or(1.0, Difference::severity));
         }
         self.has_parted = true;
         self.judgement.findings.push(finding);

@@ -1,0 +1,51 @@
+"""ATB runs that differ in more than their arithmetic, as .bin files."""
+
+import numpy as np
+import pytest
+from bins import normal, operation
+
+X, UP, DOWN = (normal(*shape, seed=seed, dtype="float32") for seed, shape in enumerate([(6, 16), (32, 16), (16, 32)]))
+
+
+def compare(cli, target, golden, status):
+    return cli("llm", "compare", "-mp", target, "-gp", golden, "--json", status=status).answer
+
+
+def mlp(root, ranks, wrong_rank=None):
+    hidden = [X @ part.T for part in np.split(UP, ranks)]
+    terms = [own @ part.T for own, part in zip(hidden, np.split(DOWN, ranks, 1))]
+    terms = [2 * term if rank == wrong_rank else term for rank, term in enumerate(terms)]
+    for rank in range(ranks):
+        layer = f"{root}/msit_dump_20250101_000000/tensors/{rank}_7{rank}/1/3_Decoder_layer"
+        operation(layer, [X], [sum(terms)])
+        operation(f"{layer}/0_LinearOperation", [X], [hidden[rank]])
+        operation(f"{layer}/1_LinearOperation", [hidden[rank]], [terms[rank]])
+        if ranks > 1:
+            operation(f"{layer}/2_AllReduceOperation", [terms[rank]], [sum(terms)])
+    return root
+
+
+@pytest.mark.parametrize("ranks", [1, 4])
+@pytest.mark.parametrize("part", ["", "/msit_dump_20250101_000000/tensors/0_70"])
+def test_shards_of_another_degree_neither_pass_nor_are_blamed(cli, ranks, part):
+    answer = compare(cli, mlp("target", 2) + part, mlp("golden", ranks) + part, status=3)
+    assert "shapes differ" in str(answer["missing"]) and "partial sums were not compared" in str(answer["notes"])
+
+
+def test_a_fault_in_shards_of_another_degree_shows_in_their_sum(cli):
+    culprit = compare(cli, mlp("target", 2, wrong_rank=1), mlp("golden", 1), status=1)["culprit"]
+    assert culprit["module"] == "3_Decoder_layer"
+
+
+def test_a_rank_that_only_got_the_sum_is_not_blamed(cli):
+    culprit = compare(cli, mlp("target", 2, wrong_rank=1), mlp("golden", 2), status=1)["culprit"]
+    assert (culprit["rank"], culprit["module"]) == (1, "3_Decoder_layer/1_LinearOperation")
+
+
+def test_another_prompt_is_named_though_the_next_token_agrees(cli):
+    for seed, root in enumerate(["target", "golden"]):
+        for token, (ids, model) in enumerate([([1, 2, 3 + seed], "Prefill"), ([7], "Decoder")]):
+            folder, hidden = f"{root}/msit_dump_20250101_000000/tensors/0_7/{token}", UP[ids]
+            operation(f"{folder}/0_WordEmbedding", [np.array(ids)], [hidden])
+            operation(f"{folder}/1_{model}_layer", [hidden], [hidden + X[seed]])
+    assert compare(cli, "target", "golden", status=1)["culprit"]["cause"] == "input"
