@@ -77,8 +77,12 @@ test-aarch64: $(VENV)/.test package
 header:
 	UPDATE_HEADER=1 cargo test --package tensortap-ffi --test header
 
-bench:
-	cargo bench --package tensortap-benches
+# In an environment of its own, since msprobe needs an older torch. ONLY names suites of benches/run.py.
+bench: $(VENV)/.pip
+	$(PYTHON) -m venv $(VENV)-bench
+	$(BIN)/uv pip install --quiet --python $(VENV)-bench --group bench
+	$(VENV)-bench/bin/pip install --quiet .
+	PATH=$(abspath $(VENV)-bench)/bin:$$PATH python benches/run.py $(if $(ONLY),--only $(ONLY))
 
 # As a user would install it, so that the tests run what the wheel holds.
 package: $(VENV)/.pip

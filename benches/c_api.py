@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shutil
+from functools import partial
 from pathlib import Path
 
 import tensortap
@@ -34,12 +35,9 @@ def _summaries(scratch: Path) -> None:
     table("The summary of 256 MiB on one core", "Tensor", "GB/s", "Share of a plain read")
     for dtype, layout in _LAYOUTS:
         rows, columns, calls = (256 << 20) // _DTYPES[dtype] // 1536 // 64 * 64, 1536, 8
+        work = (dtype, layout, 1, calls, rows, columns)
         ours, read = (
-            median_cost(
-                lambda how=how, work=(dtype, layout, 1, calls, rows, columns): _cost(  # type: ignore[misc]
-                    scratch, "taskset", 1, "./c_api", how, *work
-                )
-            ).seconds
+            median_cost(partial(_cost, scratch, "taskset", 1, "./c_api", how, *work)).seconds
             for how in ('{"dump_path": "summary"}', "read")
         )
         row(f"{dtype}, {layout}", f"{calls * rows * columns * _DTYPES[dtype] / ours / 1e9:.1f}", f"{read / ours:.2f}")
@@ -51,7 +49,10 @@ def _growth(scratch: Path) -> None:
         for side, variables in (("golden", {}), ("target", {"ONE_BIT_OFF": 1})):
             config = json.dumps({"dump_path": side, "task": task})
             capture = _cost(scratch, "./c_api", config, "float32", "row-major", *sizes, **variables)
-        jobs = [["compare", "target", "golden", "-o", "output"], ["advisor", "-i", "target", "-o", "output/advisor.log"]]
+        jobs = [
+            ["compare", "target", "golden", "-o", "output"],
+            ["advisor", "-i", "target", "-o", "output/advisor.log"],
+        ]
         jobs += [["show", "target"], ["export", "target", "-o", "output", "--format", "msprobe"]]
         row(name, capture, *(command_cost(["tensortap", *job], scratch) for job in jobs))
         shutil.rmtree(scratch / "golden")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import tensortap
@@ -26,11 +26,11 @@ _JOBS: dict[str, tuple[list[str], bool]] = {
 }
 
 
-def command_cost(command: Sequence[str], folder: Path) -> Cost:
+def command_cost(command: Sequence[str], folder: Path, variables: Mapping[str, object] = {}) -> Cost:
     """Of the whole process, which may write to `output`."""
 
     def once() -> Cost:
-        cost = run(command, folder, statuses=(0, 1, 3) if command[0] == "tensortap" else (0,))
+        cost = run(command, folder, variables, statuses=(0, 1, 3) if command[0] == "tensortap" else (0,))
         shutil.rmtree(folder / "output", ignore_errors=True)
         return cost
 

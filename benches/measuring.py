@@ -75,7 +75,7 @@ def run(
     with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
         began, peak_kib = time.perf_counter(), 0
         child = subprocess.Popen(list(map(str, command)), stdout=stdout, stderr=stderr, cwd=folder, env=environment)
-        with open(os.pidfd_open(child.pid)) as ended:
+        with os.fdopen(os.pidfd_open(child.pid)) as ended:
             while not select.select([ended], [], [], 0.01)[0]:
                 # Not `ru_maxrss`, which starts from the size of this process, torch and all.
                 status = Path(f"/proc/{child.pid}/status").read_text().splitlines()

@@ -41,7 +41,8 @@ def measure(scratch: Path) -> None:
     table("The page", "Rows", "Size", "Usable after")
     for operators in (10_000, 100_000):
         target, golden = (
-            record(scratch / f"{dtype}-{operators}", drawn(operators), dtype) for dtype in (torch.float32, torch.float64)
+            record(scratch / f"{dtype}-{operators}", drawn(operators), dtype)
+            for dtype in (torch.float32, torch.float64)
         )
         answer = tensortap.compare(target, golden, scratch / str(operators))
         page = Path(str(answer.page))

@@ -59,5 +59,20 @@ def _atb(scratch: Path) -> None:
     row("`llm compare` on the stand-in's decoder", command_cost(command, scratch), "")
 
 
+def _cann(scratch: Path) -> None:
+    building = ["make", "-sf", ROOT / "tests/cann/Makefile", "EXTRA=-O2", "SANITIZER=", "host"]
+    run(building, scratch, statuses=[0])
+    config = scratch / "config.json"
+    config.write_text(json.dumps({"dump_path": "output", "level": "L2", "task": "statistics"}))
+    preloaded = {"LD_PRELOAD": LIBRARY}
+    ways = [{}, preloaded, {**preloaded, "TENSORTAP_CONFIG": config}]
+    table("CANN operators that compute nothing", "Operators", "Plain", "Preloaded, not recording", "Recorded")
+    for calls, rows in ((10_000, 1), (100_000, 1), (100, 4096), (1000, 4096)):
+        work = {"LD_LIBRARY_PATH": f"{scratch}:{scratch}/abi0", "CALLS": calls, "ROWS": rows}
+        costs = [command_cost(["./host", "traffic"], scratch, {**work, **way}) for way in ways]
+        row(f"{calls:,} on {4 * rows:,} KiB each", *costs)
+
+
 def measure(scratch: Path) -> None:
     _atb(scratch)
+    _cann(scratch)

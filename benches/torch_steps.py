@@ -98,7 +98,7 @@ def _under_mode(name: str, is_empty: bool) -> Timing:
             step()
 
     def passed_through() -> None:
-        with Empty():
+        with Empty():  # type: ignore[no-untyped-call]
             step()
 
     _, step = workloads.make(name)

@@ -67,7 +67,7 @@ class _Float8Linear(torch.nn.Module):
         self.weight = torch.nn.Buffer(torch.randn(width, width).to(torch.float8_e4m3fn).t())
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return (x.float() @ self.weight.float() / len(self.weight) ** 0.5).to(torch.float8_e4m3fn)
+        return (x.float() @ self.weight.float()).div(len(self.weight) ** 0.5).to(torch.float8_e4m3fn)
 
 
 def fp8() -> Workload:

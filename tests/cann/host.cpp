@@ -137,6 +137,13 @@ void large() {
   std::printf("%zu\n", count("pinned"));
 }
 
+// For the benchmark: operators that compute nothing, on a tensor of ROWS x 1024 floats.
+void traffic() {
+  const aclTensor x = counting({number_from("ROWS", 1), 1024}), out = counting({1});
+  for (int call = number_from("CALLS", 1); call > 0; call--) run("aclnnNothing", {x}, out);
+  npu_synchronize();
+}
+
 void graph() {
   const aclTensor x = counting({4}), y = counting({4});
   cann("aclmdlRICaptureBegin", stream(), 0);
@@ -249,6 +256,7 @@ int main(int, char** argv) {
       {"abandoned", abandoned},
       {"planned_earlier", planned_earlier},
       {"large", large},
+      {"traffic", traffic},
       {"graph", graph},
       {"two_devices", two_devices},
       {"hung", hung},

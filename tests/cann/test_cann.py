@@ -19,41 +19,14 @@ from test_nothing_lost import small_disk  # noqa: F401
 HERE = Path(__file__).parent
 LIBRARY = TARGET.library
 FORWARD = [f"Cann.aclnn{name}.{layer}.forward" for layer in range(3) for name in ("Matmul", "Tanh", "InplaceAdd")]
-VARIANTS = {"abi0": ["-D_GLIBCXX_USE_CXX11_ABI=0"], "abi1": [], "old": ["-DOLD_CANN"]}
 
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cann")
-
-    def compile_(output, source, *flags):
-        common = [
-            "-std=c++17",
-            "-Wall",
-            "-Wextra",
-            "-Werror",
-            "-pthread",
-            f"-I{HERE / 'include'}",
-            f"-I{ROOT / 'include'}",
-        ]
-        search = ["-L.", "-Labi0", "-Wl,-rpath-link,.:abi0", "-Wl,--no-as-needed"]
-        subprocess.run([TARGET.cxx, *common, source, "-o", output, *search, *flags], cwd=folder, check=True)
-
-    def library(output, source, *flags):
-        compile_(output, HERE / source, "-shared", "-fPIC", f"-Wl,-soname,{Path(output).name}", *flags)
-
-    library("libascendcl.so", "stand_in/runtime.cpp")
-    for variant, flags in VARIANTS.items():
-        (folder / variant).mkdir()
-        library(f"{variant}/libascend_dump.so", "stand_in/dump.cpp", *flags, "-lascendcl")
-        library(f"{variant}/libnnopbase.so", "stand_in/nnopbase.cpp", *flags, f"{variant}/libascend_dump.so")
-    library("libopapi.so", "stand_in/operators.cpp", "-lnnopbase", "-lascendcl")
-    library("libframework.so", "framework.cpp", "-ldl")
-    (folder / "libtensortap.so").symlink_to(LIBRARY)
-    # Linked statically, so that it comes before whatever is preloaded.
-    sanitizer = ["-fsanitize=address", "-static-libasan"]
-    compile_("host", HERE / "host.cpp", *sanitizer, "-lframework")
-    compile_("example", ROOT / "examples/record_atb.cpp", *sanitizer, "-lascendcl", "-ltensortap")
+    subprocess.run(
+        ["make", "-sf", HERE / "Makefile", f"CXX={TARGET.cxx}", f"LIBRARY={LIBRARY}"], cwd=folder, check=True
+    )
     return folder
 
 
