@@ -9,6 +9,7 @@ import sys
 from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import models
 import tensortap
@@ -475,14 +476,18 @@ def bit_flips_after_it_arrived(steps):
 
 def dealt_out(steps, collective, size, factor, dtype=torch.float32):
     """Each rank gets another part of what the ranks sent, and one element of rank 2's changes."""
-    model = models.mlp()
-    for step in steps(model, 2):
-        model(models.features(dist.get_rank()))
-        work = collective(got := torch.empty(size, dtype=dtype), torch.randn(256).to(dtype), async_op=True)
-        wait_unseen(work)
+    model, got = models.mlp(), torch.empty(size, dtype=dtype)
+
+    # Gloo's reduce-scatter copies its result at each wait, so the damage must come within capture's own.
+    def wait_and_spoil(work, *timeout):
+        wait_unseen(work, *timeout)
         if factor != 1 and is_at(2, 1, step):
             spoil(got, factor)
-        work.wait()
+
+    with mock.patch.object(dist.Work, "wait", wait_and_spoil):
+        for step in steps(model, 2):  # noqa: B007
+            model(models.features(dist.get_rank()))
+            collective(got, torch.randn(256).to(dtype), async_op=True).wait()
 
 
 @case(ranks=WORLD)

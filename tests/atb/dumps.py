@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -87,7 +88,14 @@ def write_config(path="atb.json", **keys):
     return path
 
 
-def with_msprobes_config(program, arguments, library=LIBRARY, output="out"):
+def with_msprobes_config(program, arguments, library=LIBRARY, output="out", attempts=3):
     Path(output).mkdir(0o750)
-    done = preloaded(program, arguments, library, ATB_DUMP_CONFIG="atb.json", ATB_OUTPUT_DIR=output)
+    try:
+        done = preloaded(program, arguments, library, ATB_DUMP_CONFIG="atb.json", ATB_OUTPUT_DIR=output)
+    except subprocess.CalledProcessError:
+        # msprobe's probe aborts now and then. Ours gets no second try.
+        if library == LIBRARY or attempts == 1:
+            raise
+        shutil.rmtree(output)
+        return with_msprobes_config(program, arguments, library, output, attempts - 1)
     return Run(done, Path(output, "atb_dump_data"), "data")

@@ -94,7 +94,9 @@ fn has_only_lone_results(measured: &Measured, call: CallIx) -> bool {
             trace.values_of(call, Role::Output).filter(|&value| trace[value].tensor().is_some()).peekable();
         results.peek().is_some() && results.all(|value| measured.alignment.values.of(side, value).is_none())
     };
-    let partner = measured.alignment.calls.of(TARGET, call).filter(|_| measured.target()[call].is_boundary());
+    // Joined runs are compared up to the last module that both have.
+    let counts = measured.target()[call].is_boundary() && !measured.alignment.inferred.was_joined();
+    let partner = measured.alignment.calls.of(TARGET, call).filter(|_| counts);
     partner.is_some_and(|partner| are_lone(TARGET, call) && are_lone(GOLDEN, partner))
 }
 

@@ -10,7 +10,7 @@ use super::tensors;
 use crate::align::comparable::Pairs;
 use crate::align::sequence::align;
 use crate::model::{CallIx, Trace};
-use crate::read::atb::names::id_of;
+use crate::read::atb::names::{id_of, is_linear};
 
 /// What a type's name says only of its arithmetic or its library. Longer words come before those that they hold.
 const INCIDENTAL_WORDS: [&str; 16] = [
@@ -41,6 +41,10 @@ pub fn pair(traces: [&Trace; 2], pairs: &mut Pairs) {
     let numbering = Numbering::of(traces);
     let mut pending = vec![traces.map(|trace| &trace.roots)];
     while let Some([targets, goldens]) = pending.pop() {
+        // One side's shard may have the shape of another projection of the other side.
+        let linears =
+            |side: usize, calls: &[CallIx]| calls.iter().filter(|&&call| is_linear(&traces[side][call].class)).count();
+        let linears_go_by_order = linears(0, targets) == linears(1, goldens);
         let key = |level: usize, side: usize, call: CallIx| {
             let trace = traces[side];
             let is_graph = trace[call].kind == Kind::Module && !trace[call].class.ends_with("Operation");
@@ -48,7 +52,8 @@ pub fn pair(traces: [&Trace; 2], pairs: &mut Pairs) {
             let goes_by_shape = level == 2 && is_graph && shape.is_some();
             let family = if goes_by_shape { String::new() } else { family(&trace[call].class) };
             let traits = (trace[call].kind as u8, only_quantises(trace, call), adds_bias(trace, call));
-            (family, traits, numbering.number(trace, call), shape.filter(|_| level != 1))
+            let ignores_shape = level == 1 || (level == 0 && linears_go_by_order && is_linear(&trace[call].class));
+            (family, traits, numbering.number(trace, call), shape.filter(|_| !ignores_shape))
         };
         align([targets, goldens], 0..LEVELS, &key, &mut |target, golden| {
             let calls = [target, golden];

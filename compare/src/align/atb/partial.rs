@@ -29,7 +29,10 @@ pub fn leave_out(traces: [&Trace; 2], pairs: &mut Pairs) {
         let sent = reductions[side].iter().filter(|&&call| !is_linear(&trace[call].class));
         let sent = sent.filter_map(|&call| trace.values_of(call, Role::Input).next());
         let is_unreduced = |&call: &CallIx| !within(trace, call).iter().any(|&inner| reduces(trace, inner));
-        let made = cut.iter().map(|calls| calls[side]).filter(is_unreduced);
+        let is_a_shard = |calls: &&&[CallIx; 2]| {
+            !reductions[side].is_empty() || width(side, calls[side]) < width(1 - side, calls[1 - side])
+        };
+        let made = cut.iter().filter(is_a_shard).map(|calls| calls[side]).filter(is_unreduced);
         let made = made.filter_map(|call| trace.values_of(call, Role::Output).next());
         sent.chain(made).filter_map(|value| trace[value].content().map(outline)).collect::<HashSet<_>>()
     });

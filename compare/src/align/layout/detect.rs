@@ -1,5 +1,6 @@
 //! Telling another layout from a twin. A twin pays only for a look at names and shapes.
 
+use std::cell::LazyCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -53,10 +54,8 @@ fn passes_differ(traces: [&Trace; 2]) -> bool {
     let data = traces
         .map(|trace| pass_starts(trace).into_iter().filter_map(|start| data_of(trace, start)).collect::<Vec<_>>());
     let shapes = data.each_ref().map(|data| data.iter().map(|data| &data.content.shape).collect::<BTreeSet<_>>());
-    let have_the_same_sequences = || {
-        let feeds = traces.map(Feed::all_of);
-        sequences::are_the_same(feeds.each_ref().map(std::slice::from_ref))
-    };
+    let feeds = LazyCell::new(|| traces.map(Feed::all_of));
+    let have_the_same_sequences = || sequences::are_the_same(feeds.each_ref().map(std::slice::from_ref));
     // A warm-up, or a longer generation, only adds passes.
     if shapes[TARGET].is_subset(&shapes[GOLDEN]) || shapes[GOLDEN].is_subset(&shapes[TARGET]) {
         return data[TARGET].len() == data[GOLDEN].len()
@@ -65,8 +64,10 @@ fn passes_differ(traces: [&Trace; 2]) -> bool {
     }
     let are_tokens = data.iter().flatten().all(|data| holds_tokens(data));
     let rows = |data: &[&Arc<Numbers>]| data.iter().map(|data| grid(data)[0]).sum::<u64>();
-    let decodes =
-        |data: &[&Arc<Numbers>]| are_tokens && data.len() > 1 && data[1..].iter().any(|own| grid(own)[1] == 1);
+    let decodes = |side: usize| {
+        (are_tokens && data[side].iter().skip(1).any(|own| grid(own)[1] == 1))
+            || feeds[side].first().is_some_and(Feed::is_a_decode_step)
+    };
     let is_packed = |own: &Numbers, other: &Numbers| {
         let ([rows, columns], [other_rows, other_columns]) = (grid(own), grid(other));
         are_tokens
@@ -74,7 +75,7 @@ fn passes_differ(traces: [&Trace; 2]) -> bool {
                 || (rows == 1 && other_rows > 1 && columns > other_columns))
     };
     let [ours, theirs] = &data;
-    if decodes(ours) != decodes(theirs)
+    if decodes(TARGET) != decodes(GOLDEN)
         || (ours.len() != theirs.len() && rows(ours) == rows(theirs))
         || is_packed(ours[0], theirs[0])
         || is_packed(theirs[0], ours[0])

@@ -79,6 +79,13 @@ impl Feed {
         grid(&self.data)
     }
 
+    /// Whether it is one token of each sequence, and not the first.
+    pub fn is_a_decode_step(&self) -> bool {
+        let follows_others = self.mask.as_ref().is_some_and(|mask| mask.width() > 1)
+            || self.positions.as_ref().is_some_and(|positions| positions.content.summary.min > 0.0);
+        holds_tokens(&self.data) && self.grid()[1] == 1 && follows_others
+    }
+
     pub fn is_stored(&self) -> bool {
         [Some(&self.data), self.mask.as_ref(), self.positions.as_ref()]
             .into_iter()

@@ -72,7 +72,7 @@ def _attach_to_trainer(module: str, name: str) -> None:
     trainer = getattr(sys.modules[module], name)
     _wrap_fit(trainer)
 
-    def subclassed(subclass: Any, **options: Any) -> None:
+    def subclassed(subclass: Any, /, **options: Any) -> None:
         """Recipes such as DAPO bring their own `fit`."""
         super(trainer, subclass).__init_subclass__(**options)
         _wrap_fit(subclass)
