@@ -1,5 +1,6 @@
 //! A dump as msprobe writes it: dump.json, stack.json, construct.json, debug.json and the tensor files.
 
+use std::fmt::{self, Display, Write as _};
 use std::io::Write;
 
 use indexmap::IndexMap;
@@ -12,8 +13,25 @@ use super::{Folder, torch};
 use crate::Result;
 use crate::model::{Datum, Record, Tensor, Trace, ValueIx, plain_statistics};
 
-/// The members of a JSON object, each value as JSON text.
-type Members = Vec<(String, String)>;
+/// The members of a JSON object, as text.
+#[derive(Default)]
+struct Members {
+    text: String,
+    count: usize,
+}
+
+impl Members {
+    fn push(&mut self, key: &str, value: impl Display) {
+        _ = write!(self.text, "{}\n {}: {value}", if self.count == 0 { "" } else { "," }, quoted(key));
+        self.count += 1;
+    }
+}
+
+impl Display for Members {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{{{}\n}}", self.text)
+    }
+}
 
 pub fn write(trace: &Trace, folder: &mut Folder) -> Result<usize> {
     let mut writer = Writer { trace, tensors: Folder::new(folder.path().join("dump_tensor_data")), count: 0 };
@@ -23,10 +41,10 @@ pub fn write(trace: &Trace, folder: &mut Folder) -> Result<usize> {
         let call = &trace[record.call];
         let name = names.claim(entry_name(trace, &record));
         if call.kind == Kind::Saved {
-            saved.push((name.clone(), writer.saved(&name, &record)?.to_string()));
+            saved.push(&name, writer.saved(&name, &record)?);
             continue;
         }
-        entries.push((name.clone(), writer.entry(&name, &record)?.to_string()));
+        entries.push(&name, writer.entry(&name, &record)?);
         if record.section == Section::ParameterGrads {
             continue;
         }
@@ -35,26 +53,26 @@ pub fn write(trace: &Trace, folder: &mut Folder) -> Result<usize> {
         let section = if is_backward { Section::Backward } else { Section::Call };
         let parent = parent.map(|parent| trace.record_name(parent, section));
         let parent = parent.or((call.phase == Phase::Optimizer).then(|| "optimizer".into()));
-        parents.push((name.clone(), serde_json::json!(parent).to_string()));
+        parents.push(&name, serde_json::json!(parent));
         if !is_backward {
             let frames = call.stack.frames().map(|frame| {
                 format!("File {}, line {}, in {}, \n {}", frame.file, frame.line, frame.function, frame.code)
             });
             let stack = serde_json::json!([[name], frames.collect::<Vec<_>>()]);
-            stacks.push((stacks.len().to_string(), stack.to_string()));
+            stacks.push(&stacks.count.to_string(), stack);
         }
     }
 
     // With `tensor_list`, msprobe too says `statistics` and has files.
     let task = if trace.header.task == "tensor" { "tensor" } else { "statistics" };
-    let mut add = |stem, text: String| folder.add(stem, "json", |out| Ok(writeln!(out, "{text}")?));
-    if !saved.is_empty() {
-        add("debug", top_level(task, "debug", &saved))?;
+    let mut add = |stem, json: &dyn Display| folder.add(stem, "json", |out| Ok(writeln!(out, "{json}")?));
+    if saved.count > 0 {
+        add("debug", &format_args!("{}{saved}}}", head(task, "debug")))?;
     }
-    if !entries.is_empty() || saved.is_empty() {
-        add("dump", top_level(task, &trace.header.level, &entries))?;
-        add("stack", object(&stacks))?;
-        add("construct", object(&parents))?;
+    if entries.count > 0 || saved.count == 0 {
+        add("dump", &format_args!("{}{entries}}}", head(task, &trace.header.level)))?;
+        add("stack", &stacks)?;
+        add("construct", &parents)?;
     }
     Ok(writer.count)
 }
@@ -80,15 +98,10 @@ fn entry_name(trace: &Trace, record: &Record) -> String {
     }
 }
 
-fn top_level(task: &str, level: &str, data: &Members) -> String {
-    let head = [("task", quoted(task)), ("level", quoted(level)), ("framework", quoted("pytorch"))];
-    let members = head.into_iter().chain([("dump_data_dir", "null".into()), ("data", object(data))]);
-    object(&members.map(|(key, value)| (key.into(), value)).collect())
-}
-
-fn object(members: &Members) -> String {
-    let lines: Vec<_> = members.iter().map(|(key, value)| format!("\n {}: {value}", quoted(key))).collect();
-    format!("{{{}\n}}", lines.join(","))
+/// What stands before the data, which one more brace follows.
+fn head(task: &str, level: &str) -> String {
+    let (task, level) = (quoted(task), quoted(level));
+    format!(r#"{{"task": {task}, "level": {level}, "framework": "pytorch", "dump_data_dir": null, "data": "#)
 }
 
 struct Writer<'a> {
