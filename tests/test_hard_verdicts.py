@@ -8,7 +8,7 @@ import pytest
 import tensortap
 import torch
 import torch.nn.functional as F
-from models import Calls, decoder, features, mlp, record, tokens
+from models import Calls, decoder, features, mlp, record, tokens, train
 from torch import nn
 
 
@@ -149,3 +149,25 @@ def test_a_share_is_not_world_readable(cli):
     record(mlp(), "golden", features())
     cli("compare", "golden", "golden", "--no-rows", "--save-share", "share", status=0)
     assert Path("share").stat().st_mode & 0o007 == 0
+
+
+def test_a_nan_counts_where_no_error_is_known_to_be_too_large():
+    for path, factor in (("golden", 1), ("target", torch.nan)):
+        # `scale` is never called, so only the optimizer shows its gradient.
+        model = Calls(lambda self, x: self.body(x) * self.scale.weight, body=mlp(), scale=nn.Linear(1, 1))
+        model.scale.weight.register_hook(lambda gradient, factor=factor: gradient * factor)
+        train(model, path, steps=1, batch=features)
+    assert compare().culprit.cause == "non_finite" and "scale.weight" in compare().culprit.value
+
+
+def test_a_saved_count_is_not_rounded():
+    for name, count in (("a.pt", 10**9), ("b.pt", 10**9 + 512)):
+        torch.save({"weight": features(), "consumed_tokens": count}, name)
+    assert tensortap.compare("a.pt", "b.pt").culprit.name == "consumed_tokens"
+
+
+def test_a_saved_tensor_on_one_side_only_does_not_pass():
+    for path, keys in (("golden", "ab"), ("target", "a")):
+        with tensortap.capture(None, path, level="debug") as run:
+            run.save(dict.fromkeys(keys, features()), "both", False)
+    assert compare().verdict == "undetermined" and "both.0.debug.output.0.b" in compare().missing[0]

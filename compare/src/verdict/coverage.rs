@@ -162,6 +162,7 @@ fn lone_calls(measured: &Measured, side: usize, missing: &mut Remarks, notes: &m
 }
 
 /// Within paired calls, one side may have a tensor more, but not results or gradients where the other has none.
+/// Nothing covers a tensor that was saved by name.
 fn lone_values(measured: &Measured, side: usize, missing: &mut Remarks) {
     let (trace, other, name) = (&measured.traces[side], &measured.traces[1 - side], SIDE_NAMES[side]);
     let is_lone = |value: &ValueIx| measured.alignment.values.of(side, *value).is_none();
@@ -182,6 +183,7 @@ fn lone_values(measured: &Measured, side: usize, missing: &mut Remarks) {
         };
         let kind = match item.role {
             Role::Output if call.kind == Kind::Optimizer => "updates of weights",
+            Role::Output if call.kind == Kind::Saved => "saved tensors",
             _ if !call.is_boundary() && call.kind != Kind::Saved => continue,
             Role::ParameterGrad => {
                 let key = weight_key(side, value);

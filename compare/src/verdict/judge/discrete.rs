@@ -96,7 +96,8 @@ impl Judge<'_> {
 
     pub(super) fn judge_setting(&self, value: ValueIx, difference: &Difference) -> Option<Cause> {
         let (item, kind) = (&self.target[value], self.target[self.target[value].call].kind);
-        let differs = difference.relation == Relation::Unequal || difference.relative() > 1e-6;
+        let rounding = if matches!(item.datum, Datum::Int(_)) { 0.0 } else { 1e-6 };
+        let differs = difference.relation == Relation::Unequal || difference.relative() > rounding;
         let counts = match (kind, item.role) {
             _ if !differs => false,
             (Kind::Optimizer, Role::Attribute) => self.updates.is_foreign_setting(self.measured, value),

@@ -65,7 +65,8 @@ impl Judge<'_> {
             return Some(Cause::Scale);
         }
         let unexplained = match difference.relation {
-            Relation::NonFinite => ruling.allowed.is_finite(),
+            // An earlier NaN may explain it. That no bound on the error is known does not.
+            Relation::NonFinite => ruling.allowed.is_finite() || !self.has_parted,
             Relation::Unequal => !self.has_parted,
             _ => error > ruling.allowed,
         };
