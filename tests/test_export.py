@@ -1,6 +1,7 @@
 """`tensortap export`. What it writes is read back with each format's own library."""
 
 import json
+import resource
 import stat
 from pathlib import Path
 
@@ -110,3 +111,13 @@ def test_statistics_have_no_tensors_to_export(cli):
     record(task="statistics")
     assert "record with task 'tensor'" in export(cli, "dump", "npy", status=3).stdout
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_file_that_does_not_fit_is_named(cli, kind):
+    def limit():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+
+    torch.save(torch.ones(100_000), "in.pt")
+    done = cli("export", "in.pt", "-o", "out", "--format", kind, status=2, preexec_fn=limit, restore_signals=False)
+    assert f"error: {UNIT}" in done.stderr and "standard output" not in done.stderr

@@ -39,9 +39,10 @@ impl Folder {
         DirBuilder::new().recursive(true).mode(0o750).create(&self.path).map_err(Error::at(&self.path))?;
         let file = OpenOptions::new().write(true).create_new(true).mode(0o640).open(&path).map_err(Error::at(&path))?;
         let mut out = BufWriter::new(file);
-        // Half a file would pass for an export of less data.
-        fill(&mut out).and_then(|()| out.flush().map_err(Error::at(&path))).inspect_err(|_| {
+        fill(&mut out).and_then(|()| Ok(out.flush()?)).map_err(|error| {
+            // Half a file would pass for an export of less data.
             _ = std::fs::remove_file(&path);
+            if let Error::Output(cause) = error { Error::File { path, cause } } else { error }
         })?;
         Ok(name)
     }
