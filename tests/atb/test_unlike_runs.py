@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tensortap
 from bins import normal, operation
 
 X, UP, DOWN = (normal(*shape, seed=seed, dtype="float32") for seed, shape in enumerate([(6, 16), (32, 16), (16, 32)]))
@@ -49,3 +50,8 @@ def test_another_prompt_is_named_though_the_next_token_agrees(cli):
             operation(f"{folder}/0_WordEmbedding", [np.array(ids)], [hidden])
             operation(f"{folder}/1_{model}_layer", [hidden], [hidden + X[seed]])
     assert compare(cli, "target", "golden", status=1)["culprit"]["cause"] == "input"
+
+
+def test_python_gives_the_answer_too():
+    answer = tensortap.compare(mlp("target", 1), mlp("golden", 1))
+    assert answer.verdict == "identical" and answer.layer_types and answer.unpaired == {"target": [], "golden": []}

@@ -58,6 +58,9 @@ class Comparison:
     # Only for a verl collector's dump: each stage's verdict, and the first key data with other bits.
     stages: dict[str, str] | None = None
     first_difference: dict[str, Any] | None = None
+    # Only if a side is an ATB model.
+    layer_types: list[dict[str, str]] | None = None
+    unpaired: dict[str, list[str]] | None = None
 
     def __getitem__(self, key: str) -> Any:
         return vars(self)[key]
