@@ -1,6 +1,7 @@
 """SingleSave, SingleComparator, and the commands on a collector's root."""
 
 import json
+import os
 import stat
 from pathlib import Path
 
@@ -236,3 +237,27 @@ def test_show_export_and_load_take_a_root(cli):
     assert sorted(path.parts[1] for path in Path("out").glob("*/step0/rank0/*.safetensors")) == sorted(order)
     saved = tensortap.load("a")["x.0.debug"]
     assert (saved.stage, saved["output.0"].numpy().tolist()) == ("data", [1, 2])
+
+
+def test_what_the_collector_could_not_record_is_a_gap_everywhere(cli):
+    record("a", "actor_update")
+    Path("a/collector.json").write_text('{"enable_mock_inference": false, "gaps": ["no critic"]}')
+    assert tensortap.load("a").gaps == cli("export", "a", "-o", "out", "--json").answer["gaps"] == ["no critic"]
+    assert "no critic" in cli("show", "a").stdout
+
+
+def test_key_data_that_is_only_statistics_is_not_called_equal(cli):
+    for root, number in [("a", 1.0), ("b", 2.0)]:
+        with tensortap.capture(None, f"{root}/data", level="debug") as run:
+            run.save(torch.full([2], number), "x", False)
+        record(root, "actor_update")
+    assert "only statistics" in SingleComparator.compare("a", "b", "out")["missing"][0]
+    cli("compare", "a", "b", status=3)
+
+
+def test_an_output_folder_whose_name_is_not_utf_8(cli):
+    save("a", {"x": 1})
+    output = os.fsdecode("结果".encode("gbk"))
+    cli("key_data", "a", "a", "--output", output, status=0)
+    cli("compare", "a", "a", "-o", output, status=0)
+    cli("compare", "a/data", "a/data", "-o", output, "--save-share", "share", status=0)

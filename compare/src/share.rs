@@ -57,7 +57,8 @@ impl std::fmt::Display for Place {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Share {
     pub part: Part,
-    pub reports: Vec<PathBuf>,
+    /// The paths as text, since JSON and CBOR hold only UTF-8.
+    pub reports: Vec<String>,
     compared: BTreeSet<Place>,
     /// All that the dumps held, selected or not.
     present: BTreeSet<Place>,

@@ -40,7 +40,7 @@ pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     if let Some(taken) = dump.pieces.iter().map(place).find(|path| path.symlink_metadata().is_ok()) {
         return Err(Error::Usage(format!("{} exists already. Remove it, or choose another -o", taken.display())));
     }
-    let (mut tensors, mut records, mut gaps, mut damaged) = (0, 0, Vec::new(), false);
+    let (mut tensors, mut records, mut gaps, mut damaged) = (0, 0, dump.gaps.clone(), false);
     for piece in &dump.pieces {
         let trace = if is_atb { piece.unit.read_as_recorded(Detail::Everything) } else { piece.read() }?;
         tensors += export::write(&trace, &piece.unit, flags.format, &mut Folder::new(place(piece)))?;

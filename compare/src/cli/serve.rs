@@ -1,7 +1,7 @@
 //! The other end of Python's `tensortap.load`, which keeps all readers out of the Python process.
 //!
-//! It first prints the list of units. Then each line of input is `UNIT` or `UNIT VALUE`. The reply is a
-//! line of JSON: the unit, or `{"bytes": N}` followed by the tensor's row-major bytes, or `{"error": ...}`.
+//! It first prints the units and the dump's own gaps. Then each line of input is `UNIT` or `UNIT VALUE`. The reply
+//! is a line of JSON: the unit, or `{"bytes": N}` followed by the tensor's row-major bytes, or `{"error": ...}`.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -24,7 +24,7 @@ pub struct Flags {
 pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     let dump = Contents::open(&flags.dump)?;
     let units: Vec<_> = dump.pieces.iter().map(|piece| json!([piece.unit.step, piece.unit.folder.rank])).collect();
-    write_json(out, &json!({ "units": units }))?;
+    write_json(out, &json!({ "units": units, "gaps": dump.gaps }))?;
     out.flush()?;
     let mut loaded = None;
     for request in io::stdin().lines() {

@@ -61,10 +61,11 @@ pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
             }
         }
     }
+    let notes = [dump.gaps, dump.notes].concat();
     if flags.json {
-        units.write(out, &dump.notes)?;
+        units.write(out, &notes)?;
     } else {
-        crate::report::terminal::write_list(out, "Notes", &dump.notes)?;
+        crate::report::terminal::write_list(out, "Notes", &notes)?;
         match (dump.pieces.len(), matched, &flags.pattern) {
             (0, ..) => writeln!(out, "{} holds no recorded step", flags.dump.display())?,
             (_, 0, Some(pattern)) => writeln!(out, "no record matches \"{pattern}\". '*' lists all")?,

@@ -108,6 +108,9 @@ impl Rows {
                     lacks(&format!("{}: {datum}", key.tag));
                     continue;
                 };
+                if tensor.numbers.stored.is_none() && trace.gaps.is_empty() {
+                    lacks(&format!("{} has only statistics", key.tag));
+                }
                 if paired.entry(key.clone()).or_default()[side].replace(&tensor.numbers).is_some() {
                     lacks(&format!(
                         "{} was saved twice as micro step {}, and the last is used",
@@ -193,7 +196,7 @@ fn keyed(trace: &Trace) -> impl Iterator<Item = (Key, &Datum)> {
     })
 }
 
-/// A tensor that was not stored has a gap that says why.
+/// `None` unless both sides are stored.
 fn measure(sides: [Option<&Numbers>; 2]) -> Result<Option<Agreement>> {
     let stored =
         sides.map(|side| side.and_then(|numbers| Some((numbers.stored.as_ref()?.briefly(), &numbers.content))));

@@ -37,6 +37,8 @@ pub struct Manifest {
 pub struct Contents {
     /// Sorted by step, stage and rank, with a step's key data last.
     pub pieces: Vec<Piece>,
+    /// What a collector could not record. Each unit has gaps of its own too.
+    pub gaps: Vec<String>,
     pub notes: Vec<String>,
 }
 
@@ -82,7 +84,7 @@ impl Contents {
     pub fn open(path: &Path) -> Result<Self> {
         let Some(root) = Root::open(path)? else { return Ok(Self::of_dump(Dump::open(path)?, None)) };
         let layers = root.stages.into_iter().map(|(stage, dump)| Self::of_dump(dump, Some(stage.name())));
-        let mut whole = Self { pieces: Vec::new(), notes: root.manifest.gaps };
+        let mut whole = Self { gaps: root.manifest.gaps, ..Self::default() };
         for part in layers.chain([root.key_data]) {
             whole.pieces.extend(part.pieces);
             whole.notes.extend(part.notes);
@@ -97,12 +99,13 @@ impl Contents {
             return Ok(Self::of_dump(Dump::open(data)?, Some(KEY_DATA)));
         }
         let piece = |(unit, tags)| Piece { stage: Some(KEY_DATA), unit, tags: Some(tags) };
-        Ok(Self { pieces: single_save::find(data)?.into_iter().map(piece).collect(), notes: Vec::new() })
+        Ok(Self { pieces: single_save::find(data)?.into_iter().map(piece).collect(), ..Self::default() })
     }
 
     fn of_dump(dump: Dump, stage: Option<&'static str>) -> Self {
         Self {
             pieces: dump.units.into_iter().map(|unit| Piece { stage, unit, tags: None }).collect(),
+            gaps: Vec::new(),
             notes: dump.notes,
         }
     }

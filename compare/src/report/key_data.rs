@@ -29,7 +29,7 @@ const HEADERS: [&str; 12] = [
 ];
 const MAX_NAME_BYTES: usize = 200;
 
-pub fn write(folder: &Path, rows: &[Row]) -> Result<Vec<PathBuf>> {
+pub fn write(folder: &Path, rows: &[Row]) -> Result<Vec<String>> {
     let mut tags = BTreeMap::<&str, Vec<&Row>>::new();
     rows.iter().for_each(|row| tags.entry(&row.key.tag).or_default().push(row));
     let mut taken = HashSet::new();
@@ -39,7 +39,7 @@ pub fn write(folder: &Path, rows: &[Row]) -> Result<Vec<PathBuf>> {
         let file = super::file::create(&path)?;
         let saved = workbook(&rows).and_then(|mut book| book.save_to_writer(file)).map_err(io::Error::other);
         saved.map_err(Error::at(&path))?;
-        Ok(path)
+        Ok(path.display().to_string())
     };
     files.into_par_iter().map(save).collect()
 }

@@ -75,7 +75,7 @@ impl Sheets {
     }
 
     /// Writes the files that hold all ranks, once every rank is done.
-    pub fn finish(&self) -> Result<Vec<PathBuf>> {
+    pub fn finish(&self) -> Result<Vec<String>> {
         let write = |(form, ranks): (Form, BTreeMap<RankFolder, Rows>)| {
             let (path, mut file) = self.create(form.stem, if form.is_workbook { "xlsx" } else { "csv" })?;
             let mut rows = ranks.into_values().flatten();
@@ -91,7 +91,7 @@ impl Sheets {
                 file.write_all(&text)
             };
             written.map_err(Error::at(&path))?;
-            Ok(path)
+            Ok(path.display().to_string())
         };
         std::mem::take(&mut *self.shared.lock().expect("no holder panics")).into_iter().map(write).collect()
     }
@@ -161,11 +161,11 @@ impl Sheet<'_> {
         written.map_err(Error::at(path))
     }
 
-    pub fn finish(self) -> Result<Option<PathBuf>> {
+    pub fn finish(self) -> Result<Option<String>> {
         let Some((path, sink)) = self.open else { return Ok(None) };
         if let Sink::Xlsx(xlsx, _, file) = sink {
             xlsx.save(file).map_err(io::Error::other).map_err(Error::at(&path))?;
         }
-        Ok(Some(path))
+        Ok(Some(path.display().to_string()))
     }
 }

@@ -63,9 +63,9 @@ pub fn write_answer(out: &mut dyn Write, answer: &Answer) -> io::Result<()> {
     match &answer.reports[..] {
         [] => Ok(()),
         [first, rest @ ..] if rest.len() > 2 => {
-            writeln!(out, "Every row: {} and {} more files", first.display(), rest.len())
+            writeln!(out, "Every row: {first} and {} more files", rest.len())
         }
-        reports => reports.iter().try_for_each(|report| writeln!(out, "Every row: {}", report.display())),
+        reports => reports.iter().try_for_each(|report| writeln!(out, "Every row: {report}")),
     }
 }
 

@@ -91,7 +91,7 @@ pub struct Answer {
     /// If a side is an ATB model.
     #[serde(flatten)]
     pub graphs: Option<Graphs>,
-    pub reports: Vec<std::path::PathBuf>,
+    pub reports: Vec<String>,
 }
 
 impl Part {
@@ -166,7 +166,7 @@ impl Part {
         self.graphs = self.graphs.take().into_iter().chain(other.graphs).reduce(Graphs::merged);
     }
 
-    pub fn answer(mut self, reports: Vec<std::path::PathBuf>) -> Answer {
+    pub fn answer(mut self, reports: Vec<String>) -> Answer {
         if self.coverage.tensors_compared == 0 && self.missing.is_empty() {
             self.add_missing("no tensor was compared: the dumps are empty, or hold only structure", String::new());
         }
