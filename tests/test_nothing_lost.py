@@ -6,6 +6,7 @@ import stat
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock, patch
 
 import pytest
 import tensortap
@@ -211,3 +212,45 @@ def test_a_newer_format_says_to_upgrade(cli):
     assert "upgrade tensortap" in cli("show", "dump", status=2).stderr
     with pytest.raises(tensortap.Error, match="format version 2"):
         names(tensortap.load("dump"))
+
+
+def test_a_second_process_of_rank_0_does_not_make_the_other_ranks_leftovers(monkeypatch):
+    with monkeypatch.context() as job:
+        job.setenv("WORLD_SIZE", "2")
+        for rank in "01":
+            job.setenv("RANK", rank)
+            record(mlp(), "dump", features())
+    record(mlp(), "evaluation", features())
+    shutil.copytree("evaluation/step0/rank0", "dump/step0/rank0-2")
+    assert tensortap.load("dump").ranks == [0, 1]
+
+
+def test_many_notes_do_not_crowd_out_a_gap():
+    with tensortap.capture(mlp(), "dump") as run:
+        for number in range(200):
+            run.session.add_unseen(f"kernel {number}")
+        run.session.add_gap("a tensor was lost")
+    assert tensortap.load("dump").gaps == ["a tensor was lost"]
+
+
+def test_an_interrupted_read_does_not_give_its_tensor_to_the_next():
+    dump = record(mlp(), "dump", features(), task="tensor")
+    first, second = dump.records[1]["parameters.weight"], dump.records[1]["input.0"]
+    interrupted = Mock(readline=Mock(side_effect=KeyboardInterrupt))
+    with patch.object(dump._server, "_replies", interrupted), pytest.raises(KeyboardInterrupt):
+        first.torch()
+    assert torch.equal(second.torch(), features())
+
+
+def test_forked_processes_read_a_loaded_dump_at_once(python):
+    record(mlp(), "dump", features(), task="tensor")
+    python("""
+        import signal, sys, tensortap
+        from forking import run_forked
+        values = [value for record in tensortap.load("dump") for value in record.values]
+        expected = [value.numpy().tolist() for value in values]
+        def read(position):
+            signal.alarm(60)
+            assert all(values[position].numpy().tolist() == expected[position] for _ in range(300))
+        sys.exit(run_forked(read, [(0,), (2,)]) or read(3))
+    """)

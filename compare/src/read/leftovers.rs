@@ -11,7 +11,9 @@ use super::{Unit, find_units, native, subfolders};
 /// Removes the units of ranks that belong to an earlier run, and returns a note for each such rank.
 pub fn remove(root: &Path, units: &mut Vec<Unit>) -> Vec<String> {
     let current = headers(units);
-    let Some(newest) = current.values().max_by_key(|header| header.opened_at) else { return Vec::new() };
+    // A further claimant of a rank began while that rank was running, so it begins no run.
+    let first_claimants = current.iter().filter(|(folder, _)| folder.claimant == 1).map(|(_, header)| header);
+    let Some(newest) = first_claimants.max_by_key(|header| header.opened_at) else { return Vec::new() };
     let last_aside =
         subfolders(root, |name| name.strip_prefix("earlier")?.parse::<u32>().ok()).ok().and_then(|mut all| all.pop());
     let aside =

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import subprocess
 import threading
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from pathlib import Path
+from subprocess import DEVNULL, PIPE
 from typing import TYPE_CHECKING, Any, Callable, cast
 
 from tensortap._command import AnyPath, Error, binary, reply_to
@@ -122,7 +126,8 @@ class Dump:
     @property
     def gaps(self) -> list[str]:
         """Why the dump is incomplete."""
-        return [gap for index in range(len(self._units)) for gap in self._unit(index)[1]]
+        of_units = [gap for index in range(len(self._units)) for gap in self._unit(index)[1]]
+        return [*self._server.greeting["gaps"], *of_units]
 
     @property
     def unseen(self) -> list[str]:
@@ -142,7 +147,7 @@ class Dump:
 
     def _unit(self, index: int) -> tuple[list[Record], list[str], list[str]]:
         if index not in self._read:
-            unit = self._server.ask(str(index))
+            unit, _ = self._server.ask(str(index))
             for record in unit["records"]:
                 record["values"] = [self._value(index, value) for value in record["values"]]
             place: dict[str, Any] = {key: unit.get(key) for key in ("step", "rank", "stage")}
@@ -157,33 +162,52 @@ class Dump:
 
 class _Server:
     def __init__(self, path: AnyPath) -> None:
-        command: list[AnyPath] = [binary(), "serve", "--json", "--", path]
+        self._path, self._folder, self._lock = path, Path.cwd(), threading.Lock()
+        self.greeting = self._start()
+        # The process whose next line from the server answers its next request.
+        self._in_step_with: int | None = os.getpid()
+
+    def ask(self, request: str) -> tuple[dict[str, Any], bytearray]:
+        """The reply, and the bytes that follow it."""
+        with self._lock:
+            # After Ctrl-C a reply is left in the pipe, and a forked child shares its parent's pipes.
+            if self._in_step_with != os.getpid():
+                self._restart()
+            self._in_step_with = None
+            self._requests.write(f"{request}\n".encode())
+            self._requests.flush()
+            reply = reply_to(self._replies.readline())
+            data = bytearray(reply.get("bytes", 0))
+            if self._replies.readinto(data) != len(data):
+                raise Error("the tensortap command stopped in the middle of a tensor")
+            self._in_step_with = os.getpid()
+            return reply, data
+
+    def read_bytes(self, request: str) -> bytearray:
+        return self.ask(request)[1]
+
+    def _start(self) -> dict[str, Any]:
+        command: list[AnyPath] = [binary(), "serve", "--json", "--", self._path]
         # In its own session, so that Ctrl-C in a notebook or a shell does not end it.
         process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, start_new_session=True
+            command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, cwd=self._folder, start_new_session=True
         )
         self._requests = cast("io.BufferedWriter", process.stdin)
         self._replies = cast("io.BufferedReader", process.stdout)
-        self._lock = threading.RLock()
-        weakref.finalize(self, _end, process)
-        self.greeting = reply_to(self._replies.readline())
+        self._stop = weakref.finalize(self, _end, process)
+        return reply_to(self._replies.readline())
 
-    def ask(self, request: str) -> dict[str, Any]:
-        with self._lock:
-            self._requests.write(f"{request}\n".encode())
-            self._requests.flush()
-            return reply_to(self._replies.readline())
-
-    def read_bytes(self, request: str) -> bytearray:
-        with self._lock:
-            data = bytearray(self.ask(request)["bytes"])
-            if self._replies.readinto(data) != len(data):
-                raise Error("the tensortap command stopped in the middle of a tensor")
-            return data
+    def _restart(self) -> None:
+        self._stop()
+        known = self.greeting["units"]
+        # A running job only adds steps.
+        if self._start()["units"][: len(known)] != known:
+            raise Error(f"{self._path} has changed since it was loaded; load it again")
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:
-    with process:
+    # Closing fails if a request is left that the server never took.
+    with contextlib.suppress(BrokenPipeError), process:
         process.kill()
 
 

@@ -7,6 +7,7 @@ import functools
 import json
 import os
 import weakref
+from collections import defaultdict
 from collections.abc import Mapping
 from ctypes import c_bool, c_char_p, c_uint32, c_uint64, c_void_p
 from pathlib import Path
@@ -92,7 +93,8 @@ class Session:
         self._pointer = pointer
         self.addresses: tuple[int, int] = (pointer, library["binding_entries"]())
         self.texts = Texts(pointer)
-        self._noted: set[str] = set()
+        # By kind, so that no number of notes crowds out a gap.
+        self._noted: defaultdict[int, set[str]] = defaultdict(set)
         # Not at exit, when hooks may still run; the library finishes open sessions itself.
         weakref.finalize(self, library["close"], pointer).atexit = False
 
@@ -153,8 +155,9 @@ class Session:
         self._call("binding_note", _WARNING, None, _encode(message))
 
     def _add_once(self, kind: int, text: str) -> None:
-        if text not in self._noted and len(self._noted) < _MAX_NOTES_PER_STEP:
-            self._noted.add(text)
+        noted = self._noted[kind]
+        if text not in noted and len(noted) < _MAX_NOTES_PER_STEP:
+            noted.add(text)
             self._call("binding_note", kind, None, _encode(text))
 
     def _call(self, name: str, *arguments: object) -> Any:
