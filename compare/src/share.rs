@@ -19,6 +19,8 @@ use crate::{Error, Result};
 /// Another version may judge differently, so its shares are refused.
 const FIRST_LINE: &str = concat!("tensortap share ", env!("CARGO_PKG_VERSION"), "\n");
 
+/// By default, everything.
+#[derive(Default)]
 pub struct Selection {
     pub steps: NumberSet,
     pub ranks: NumberSet,

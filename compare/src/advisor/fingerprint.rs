@@ -3,7 +3,7 @@
 use tensortap_format::entry::Content;
 
 use super::place::hashed;
-use crate::model::likeness;
+use crate::model::{likeness, magnitude};
 
 /// Kernels that add in a changing order differ by this much at least.
 const LEAST_TOLERANCE: f64 = 1e-5;
@@ -35,7 +35,7 @@ impl Fingerprint {
                 is_exact: summary.hash.is_some() && (all.is_exact || all.elements == 0),
                 elements: all.elements.saturating_add(elements),
                 non_finite: all.non_finite.saturating_add(summary.non_finite()),
-                size: all.size.max(known(summary.max.max(-summary.min)) as f32),
+                size: all.size.max(known(magnitude(summary)) as f32),
                 projection: all.projection + known(sum),
                 norm: all.norm.hypot(known(summary.norm)),
                 tolerance: all.tolerance.max(roundoff.map_or(0.0, |roundoff| (4.0 * roundoff).max(LEAST_TOLERANCE))),

@@ -1,8 +1,7 @@
 //! `tensortap dump` becomes the command that it is given, so signals and the exit status are that command's own.
 
 use std::ffi::OsString;
-use std::fs::Permissions;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::Command;
@@ -13,6 +12,7 @@ use tensortap_capture::config::{ConfigSource, Level};
 use super::Status;
 use super::library::{find_library, preloading};
 use super::next_step::cannot_run;
+use crate::report::file;
 use crate::{Error, Result};
 
 /// Python imports this at start-up, in the command and in every child that inherits its environment.
@@ -75,9 +75,7 @@ pub fn run(flags: Flags) -> Result<Status> {
     let shim = dump_path.join(".launch");
     let write_shim = || {
         std::fs::DirBuilder::new().recursive(true).mode(0o750).create(&shim)?;
-        let file = tempfile::Builder::new().permissions(Permissions::from_mode(0o640)).tempfile_in(&shim)?;
-        std::fs::write(&file, SITE_CUSTOMIZE)?;
-        file.persist(shim.join("sitecustomize.py")).map(drop).map_err(|failure| failure.error)
+        file::replace(&shim.join("sitecustomize.py"), &[SITE_CUSTOMIZE])
     };
     write_shim().map_err(Error::at(&dump_path))?;
     let inherited = std::env::var_os("PYTHONPATH").filter(|paths| !paths.is_empty());

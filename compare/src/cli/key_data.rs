@@ -23,8 +23,7 @@ pub struct Flags {
 }
 
 pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
-    let everything = Selection { steps: Default::default(), ranks: Default::default() };
-    let rows = Rows::of([&open(&flags.target)?, &open(&flags.golden)?], &everything)?;
+    let rows = Rows::of([&open(&flags.target)?, &open(&flags.golden)?], &Selection::default())?;
     let reports = key_data::write(&flags.output, &rows.rows)?;
     let first = rows.first_difference();
     let (status, summary) = match &first {

@@ -9,7 +9,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::{Status, write_json};
-use crate::model::Trace;
+use crate::model::{Trace, try_for_each_chunk};
 use crate::read::collector::Contents;
 use crate::report::Listed;
 use crate::{Error, Result};
@@ -50,12 +50,9 @@ fn reply(dump: &Contents, loaded: &mut Option<(usize, Trace)>, request: &str, ou
         return write_json(out, &Listed::of(piece, trace, &trace.records()));
     };
     let numbers = &trace.values.get(value).and_then(|value| value.tensor()).ok_or_else(unknown)?.numbers;
-    let stored = numbers.stored.as_ref().ok_or_else(unknown)?.open(&numbers.content)?;
-    stored.verify()?;
-    write_json(out, &json!({ "bytes": stored.view.byte_len() }))?;
-    let mut written = Ok(());
-    stored
-        .view
-        .for_each_chunk(|chunk| written = std::mem::replace(&mut written, Ok(())).and_then(|()| out.write_all(chunk)));
-    Ok(written?)
+    let sent = numbers.read(|view| {
+        write_json(out, &json!({ "bytes": view.byte_len() }))?;
+        try_for_each_chunk(view, |chunk| out.write_all(chunk))
+    });
+    sent?.ok_or_else(unknown)
 }

@@ -198,11 +198,6 @@ fn keyed(trace: &Trace) -> impl Iterator<Item = (Key, &Datum)> {
 
 /// `None` unless both sides are stored.
 fn measure(sides: [Option<&Numbers>; 2]) -> Result<Option<Agreement>> {
-    let stored =
-        sides.map(|side| side.and_then(|numbers| Some((numbers.stored.as_ref()?.briefly(), &numbers.content))));
-    let [Some(target), Some(golden)] = &stored else { return Ok(None) };
-    let (target, golden) = (target.0.open(target.1)?, golden.0.open(golden.1)?);
-    target.verify()?;
-    golden.verify()?;
-    Ok(Some(Agreement::of([&target.view, &golden.view])))
+    let [Some(target), Some(golden)] = sides else { return Ok(None) };
+    Numbers::read_both([target, golden], Agreement::of)
 }

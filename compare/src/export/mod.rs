@@ -8,10 +8,10 @@ mod safetensors;
 mod torch;
 mod tree;
 
-use std::io::{self, Write};
+use std::io::Write;
 
 use crate::Result;
-use crate::model::{Numbers, Trace, ValueIx};
+use crate::model::{Numbers, Trace, ValueIx, try_for_each_chunk};
 use crate::read::Unit;
 pub use atb::ROOT as ATB_ROOT;
 pub use folder::Folder;
@@ -44,20 +44,7 @@ fn stored_values(trace: &Trace) -> impl Iterator<Item = (ValueIx, &Numbers)> {
     tensors.filter(|(_, numbers)| numbers.stored.is_some())
 }
 
-/// Visits a stored tensor's row-major bytes, once they have passed their checksum.
-fn for_each_chunk(numbers: &Numbers, mut visit: impl FnMut(&[u8]) -> io::Result<()>) -> Result<()> {
-    let Some(stored) = numbers.stored.as_ref().map(|stored| stored.briefly()) else { return Ok(()) };
-    let bytes = stored.open(&numbers.content)?;
-    bytes.verify()?;
-    let mut written = Ok(());
-    bytes.view.for_each_chunk(|chunk| {
-        if written.is_ok() {
-            written = visit(chunk);
-        }
-    });
-    Ok(written?)
-}
-
+/// Nothing if the tensor was not stored.
 fn write_bytes(numbers: &Numbers, out: &mut impl Write) -> Result<()> {
-    for_each_chunk(numbers, |chunk| out.write_all(chunk))
+    numbers.read(|view| try_for_each_chunk(view, |chunk| out.write_all(chunk))).map(drop)
 }

@@ -5,9 +5,9 @@ use std::io::Write;
 use tensortap_format::element::decode;
 use tensortap_format::entry::Content;
 
-use super::{Folder, for_each_chunk, stored_values, write_bytes};
+use super::{Folder, stored_values, write_bytes};
 use crate::Result;
-use crate::model::{Numbers, Trace};
+use crate::model::{Numbers, Trace, try_for_each_chunk};
 use crate::read::files::npy::{MAGIC, type_code};
 
 const ALIGNMENT: usize = 64;
@@ -26,10 +26,11 @@ fn write_array(numbers: &Numbers, out: &mut impl Write) -> Result<()> {
     }
     out.write_all(&header(if dtype.is_complex() { "c8" } else { "f4" }, &numbers.content))?;
     let mut wide = Vec::new();
-    for_each_chunk(numbers, |chunk| {
+    let widen = |chunk: &[u8]| {
         decode(dtype, chunk, &mut wide);
         wide.iter().try_for_each(|&number| out.write_all(&(number as f32).to_le_bytes()))
-    })
+    };
+    numbers.read(|view| try_for_each_chunk(view, widen)).map(drop)
 }
 
 fn header(code: &str, content: &Content) -> Vec<u8> {

@@ -1,5 +1,6 @@
 //! How far apart two values are, from the best evidence that both sides have.
 
+use tensortap_format::TensorView;
 use tensortap_format::entry::Content;
 use tensortap_format::summary::Summary;
 
@@ -99,15 +100,13 @@ impl Difference {
     pub fn of_tensors(sides: [&Numbers; 2], columns: Columns) -> Result<Self> {
         let contents = sides.map(|side| &side.content);
         let estimate = Self::of_summaries(contents, 1.0);
-        let (Some(target), Some(golden), true) = (&sides[0].stored, &sides[1].stored, estimate.was_compared()) else {
+        if !estimate.was_compared() {
             return Ok(estimate);
+        }
+        let measure = |views: [&TensorView; 2]| {
+            Elementwise::of(views, mask::limits(contents).unwrap_or([f64::NEG_INFINITY; 2]), columns)
         };
-        let (target, golden) = (target.briefly(), golden.briefly());
-        let (target, golden) = (target.open(contents[0])?, golden.open(contents[1])?);
-        target.verify()?;
-        golden.verify()?;
-        let mask_limits = mask::limits(contents).unwrap_or([f64::NEG_INFINITY; 2]);
-        let elementwise = Elementwise::of([&target.view, &golden.view], mask_limits, columns);
+        let Some(elementwise) = Numbers::read_both(sides, measure)? else { return Ok(estimate) };
         let mut exact = Self { evidence: Evidence::Elements, elementwise: Some(elementwise), ..estimate };
         let squares = [elementwise.target_squares, elementwise.golden_squares];
         // Squares of f64 numbers can overflow, and large integers can round to the same float.

@@ -4,7 +4,7 @@ pub mod agreement;
 mod difference;
 mod elementwise;
 pub mod loss_scale;
-mod mask;
+pub mod mask;
 mod msit;
 
 use std::sync::Arc;

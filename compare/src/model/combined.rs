@@ -10,7 +10,7 @@ use tensortap_format::element::decode;
 use tensortap_format::summary::{BUCKETS, Sketch, Summary};
 
 use super::Numbers;
-use super::derived::joined_statistics;
+use super::statistics::joined_statistics;
 use crate::Result;
 
 /// For each stretch of a source's elements, where it goes.

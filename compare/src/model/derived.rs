@@ -8,6 +8,7 @@ use tensortap_format::entry::Content;
 use tensortap_format::summary::Summary;
 use tensortap_format::{DType, Shape, TensorView};
 
+use super::statistics::joined_statistics;
 use super::stored::Recipe;
 use super::{Numbers, Stored, StoredFile};
 use crate::{Error, Result};
@@ -85,27 +86,8 @@ impl Numbers {
     }
 
     pub(super) fn with_bytes(&self, visit: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
-        let stored = self.stored.as_ref().expect("only stored tensors are ingredients").briefly();
-        let opened = stored.open(&self.content)?;
-        opened.verify()?;
-        visit(opened.view.bytes(0..opened.view.byte_len(), &mut Vec::new()))
-    }
-}
-
-pub(super) fn joined_statistics(parts: &[Arc<Numbers>]) -> Summary {
-    let summaries = || parts.iter().map(|part| &part.content.summary);
-    let total = |count: fn(&Summary) -> u64| summaries().map(count).fold(0, u64::saturating_add);
-    let count = |part: &Arc<Numbers>| part.content.elements() as f64;
-    Summary {
-        min: summaries().map(|summary| summary.min).fold(f64::NAN, f64::min),
-        max: summaries().map(|summary| summary.max).fold(f64::NAN, f64::max),
-        mean: parts.iter().map(|part| part.content.summary.mean * count(part)).sum::<f64>()
-            / parts.iter().map(count).sum::<f64>(),
-        norm: summaries().map(|summary| summary.norm).fold(0.0, f64::hypot),
-        nan: total(|summary| summary.nan),
-        pos_inf: total(|summary| summary.pos_inf),
-        neg_inf: total(|summary| summary.neg_inf),
-        hash: None,
-        sketch: None,
+        let visited = self.read(|view| visit(view.bytes(0..view.byte_len(), &mut Vec::new())))?;
+        assert!(visited.is_some(), "only stored tensors are ingredients");
+        Ok(())
     }
 }

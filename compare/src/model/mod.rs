@@ -7,6 +7,7 @@ mod likeness;
 mod record;
 mod spelling;
 mod stack;
+mod statistics;
 mod stored;
 mod sweeper;
 
@@ -22,7 +23,8 @@ pub use likeness::{Outline, likeness, outline};
 pub use record::Record;
 use spelling::Spellings;
 pub use stack::{Frame, Stack};
-pub use stored::{Stored, StoredFile};
+pub use statistics::{magnitude, plain_statistics};
+pub use stored::{Stored, StoredFile, try_for_each_chunk};
 
 pub type Text = Arc<str>;
 
@@ -147,6 +149,15 @@ impl Trace {
         self[call].values.iter().copied().filter(move |&value| self[value].role == role)
     }
 
+    /// The first of the call's values with this role and slot.
+    pub fn value_at(&self, call: CallIx, role: Role, slot: &str) -> Option<ValueIx> {
+        self.values_of(call, role).find(|&value| &*self[value].slot == slot)
+    }
+
+    pub fn attribute(&self, call: CallIx, slot: &str) -> Option<&Datum> {
+        self.value_at(call, Role::Attribute, slot).map(|value| &self[value].datum)
+    }
+
     /// From the call itself outwards.
     pub fn lineage(&self, call: CallIx) -> impl Iterator<Item = CallIx> {
         std::iter::successors(Some(call), |&call| self[call].parent)
@@ -173,6 +184,11 @@ impl Trace {
         RecordName { kind, phase, name, class, ordinal, section }.to_string()
     }
 
+    /// The name of the record that holds the value.
+    pub fn record_name_of(&self, value: ValueIx) -> String {
+        self.record_name(self[value].call, self[value].role.section())
+    }
+
     /// A value's name within its record, as msprobe gives it.
     pub fn slot_name(&self, value: ValueIx) -> String {
         let Value { role, slot, .. } = &self[value];
@@ -190,7 +206,7 @@ impl Trace {
         if let Some(name) = self.spellings.value(value) {
             return name.into();
         }
-        format!("{}.{}", self.record_name(self[value].call, self[value].role.section()), self.slot_name(value))
+        format!("{}.{}", self.record_name_of(value), self.slot_name(value))
     }
 
     /// A parameter's or buffer's name within the whole model.
@@ -258,21 +274,4 @@ impl std::fmt::Display for Datum {
             Self::Unreadable(why) => write!(f, "not read: {why}"),
         }
     }
-}
-
-/// Max, min, mean and norm over all elements, finite or not, as torch and msprobe give them.
-pub fn plain_statistics(summary: &tensortap_format::summary::Summary) -> [Option<f64>; 4] {
-    let (above, below) = (summary.pos_inf > 0, summary.neg_inf > 0);
-    if summary.nan > 0 {
-        return [Some(f64::NAN); 4];
-    }
-    if !above && !below {
-        return [summary.max, summary.min, summary.mean, summary.norm]
-            .map(|number| Some(number).filter(|n| !n.is_nan()));
-    }
-    let infinity = f64::INFINITY;
-    let max = if above { infinity } else { summary.max.max(-infinity) };
-    let min = if below { -infinity } else { summary.min.min(infinity) };
-    let mean = if above { infinity } else { 0.0 } - if below { infinity } else { 0.0 };
-    [max, min, mean, infinity].map(Some)
 }

@@ -24,6 +24,12 @@ impl Stack {
         std::iter::successors(self.0.as_deref(), |(_, caller)| caller.0.as_deref()).map(|(frame, _)| frame)
     }
 
+    /// Those outside the framework, or all if there are none.
+    pub fn own_frames(&self) -> impl Iterator<Item = &Frame> {
+        let is_all_internal = self.frames().all(|frame| frame.internal);
+        self.frames().filter(move |frame| is_all_internal || !frame.internal)
+    }
+
     /// The innermost frame outside the framework.
     pub fn source(&self) -> Option<&Frame> {
         self.frames().find(|frame| !frame.internal).or_else(|| self.frames().next())

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use memmap2::{Mmap, MmapMut, UncheckedAdvice};
-use tensortap_format::entry::Content;
+
 use tensortap_format::{Digest, Strides, TensorView};
 
+use super::Numbers;
 use super::sweeper::Sweeper;
 use crate::{Error, Result};
 
@@ -33,13 +34,6 @@ pub struct Stored {
     pub strides: Option<Strides>,
     /// Of the bytes as they lie in the file.
     pub digest: Option<Digest>,
-}
-
-pub struct StoredBytes<'a> {
-    pub view: TensorView<'a>,
-    stored: &'a Stored,
-    bytes: &'a [u8],
-    _sweeper: Option<Sweeper>,
 }
 
 impl StoredFile {
@@ -87,19 +81,10 @@ impl StoredFile {
 impl Stored {
     /// The same bytes through a mapping of their own, which ends when the result is dropped. A dump with
     /// one file for each tensor can have more files than a process may keep mapped.
-    pub fn briefly(&self) -> Self {
+    pub(super) fn briefly(&self) -> Self {
         let is_shared = self.file.is_packed || self.digest.is_some();
         let own = || StoredFile::made_by(self.file.path.clone(), self.file.recipe.clone());
         Self { file: if is_shared { self.file.clone() } else { own() }, ..self.clone() }
-    }
-
-    pub fn open(&self, content: &Content) -> Result<StoredBytes<'_>> {
-        let bytes = self.file.bytes()?.get(self.offset as usize..).unwrap_or_default();
-        let strides = self.strides.clone().unwrap_or_else(|| TensorView::row_major_strides(&content.shape));
-        let view = TensorView::strided(bytes, content.dtype, &content.shape, &strides)
-            .map_err(|error| Error::malformed(&self.file.path, format!("it is cut short or corrupt: {error}")))?;
-        let (bytes, sweeper) = (&bytes[..view.byte_len().min(bytes.len())], self.sweeper(&view));
-        Ok(StoredBytes { bytes, view, stored: self, _sweeper: sweeper })
     }
 
     pub(super) fn sweeper(&self, view: &TensorView) -> Option<Sweeper> {
@@ -108,13 +93,39 @@ impl Stored {
     }
 }
 
-impl StoredBytes<'_> {
-    pub fn verify(&self) -> Result<()> {
-        match self.stored.digest {
-            Some(digest) if digest != Digest::of_bytes(self.bytes) => {
-                Err(Error::malformed(&self.stored.file.path, "it is corrupt: a tensor fails its checksum"))
-            }
-            _ => Ok(()),
+impl Numbers {
+    /// Visits the elements once they have passed their checksum, and keeps them mapped no longer.
+    /// `None` if they were not stored.
+    pub fn read<T>(&self, visit: impl FnOnce(&TensorView) -> Result<T>) -> Result<Option<T>> {
+        let Some(stored) = self.stored.as_ref().map(Stored::briefly) else { return Ok(None) };
+        let (content, path) = (&self.content, stored.file.path());
+        let bytes = stored.file.bytes()?.get(stored.offset as usize..).unwrap_or_default();
+        let strides = stored.strides.clone().unwrap_or_else(|| TensorView::row_major_strides(&content.shape));
+        let view = TensorView::strided(bytes, content.dtype, &content.shape, &strides)
+            .map_err(|error| Error::malformed(path, format!("it is cut short or corrupt: {error}")))?;
+        let _sweeper = stored.sweeper(&view);
+        if stored.digest.is_some_and(|digest| digest != Digest::of_bytes(&bytes[..view.byte_len().min(bytes.len())])) {
+            return Err(Error::malformed(path, "it is corrupt: a tensor fails its checksum"));
         }
+        visit(&view).map(Some)
     }
+
+    /// `None` unless both were stored.
+    pub fn read_both<T>([a, b]: [&Self; 2], visit: impl FnOnce([&TensorView; 2]) -> T) -> Result<Option<T>> {
+        if b.stored.is_none() {
+            return Ok(None);
+        }
+        Ok(a.read(|a| b.read(|b| Ok(visit([a, b]))))?.flatten())
+    }
+}
+
+/// Visits the row-major bytes until that fails.
+pub fn try_for_each_chunk(view: &TensorView, mut visit: impl FnMut(&[u8]) -> io::Result<()>) -> Result<()> {
+    let mut outcome = Ok(());
+    view.for_each_chunk(|chunk| {
+        if outcome.is_ok() {
+            outcome = visit(chunk);
+        }
+    });
+    Ok(outcome?)
 }

@@ -114,11 +114,10 @@ pub fn file_names(values: [Option<&Value>; 2]) -> Cell<'static> {
 
 /// A Python list of the innermost frames outside the framework.
 pub fn stack_text(stack: &Stack) -> String {
-    let is_all_internal = stack.frames().all(|frame| frame.internal);
     let literal = |Frame { file, line, function, code, .. }: &Frame| {
         let text = format!("File {file}, line {line}, in {function}, \n {code}");
         format!("'{}'", text.replace('\\', r"\\").replace('\'', r"\'").replace('\n', r"\n"))
     };
-    let frames = stack.frames().filter(|frame| is_all_internal || !frame.internal).take(MAX_FRAMES);
+    let frames = stack.own_frames().take(MAX_FRAMES);
     format!("[{}]", frames.map(literal).collect::<Vec<_>>().join(", "))
 }

@@ -27,7 +27,7 @@ pub fn measured_tolerance(known: f64) -> f64 {
 }
 
 /// The relative error of rounding this tensor once. It is larger where the numbers are subnormal.
-pub fn roundoff_of(content: &Content, scale_of_numbers: f64) -> f64 {
+fn roundoff_of(content: &Content, scale_of_numbers: f64) -> f64 {
     content.dtype.float_limits().map_or(0.0, |limits| {
         let typical = scale_of_numbers / (content.elements() as f64).sqrt();
         (limits.unit_roundoff * (limits.smallest_normal / typical).max(1.0)).min(1.0)

@@ -7,6 +7,7 @@ use super::{Exchange, Party, RECEIVED, SENT};
 use crate::advisor::Ref;
 use crate::advisor::survey::Survey;
 use crate::advisor::twins::Dissent;
+use crate::model::magnitude;
 
 /// Of a summary's sum, as a share of the sum of the magnitudes, and of its sum of squares.
 const SUM_ERROR: f64 = 1e-5;
@@ -70,7 +71,7 @@ impl Totals {
             elements,
             sum: summary.mean * elements,
             squares: summary.norm.powi(2),
-            largest: summary.max.max(-summary.min),
+            largest: magnitude(summary),
             rounding: limits.unit_roundoff * (magnitudes + limits.smallest_normal * elements),
             magnitudes,
             roundoff: limits.unit_roundoff,

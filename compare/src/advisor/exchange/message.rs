@@ -80,14 +80,8 @@ impl Message {
 }
 
 fn native(trace: &Trace, call: CallIx) -> Option<Message> {
-    let attribute = |name: &str| {
-        trace
-            .values_of(call, Role::Attribute)
-            .find(|&value| &*trace[value].slot == name)
-            .map(|value| &trace[value].datum)
-    };
-    let number = |name| if let Some(Datum::Int(number)) = attribute(name) { Some(*number) } else { None };
-    let text = |name| if let Some(Datum::Text(text)) = attribute(name) { Some(text.clone()) } else { None };
+    let number = |name| if let Some(Datum::Int(number)) = trace.attribute(call, name) { Some(*number) } else { None };
+    let text = |name| if let Some(Datum::Text(text)) = trace.attribute(call, name) { Some(text.clone()) } else { None };
     let (name, own) = (trace[call].name.strip_prefix("Distributed.")?, trace.header.rank.0);
     let (peer, tag) = (number("peer").map(|peer| peer as u32), number("tag").unwrap_or_default());
     let route = match name {

@@ -52,12 +52,7 @@ impl<'a> Bounds<'a> {
     /// No sum of products is larger than their count times the largest of each factor.
     fn of_a_product(&self, call: CallIx, given: f32) -> Option<Usual> {
         let trace = self.trace;
-        let parameter = |name: &str| {
-            trace
-                .values_of(call, Role::Parameter)
-                .find(|&value| &*trace[value].slot == name)
-                .and_then(|value| trace[value].content())
-        };
+        let parameter = |name| trace[trace.value_at(call, Role::Parameter, name)?].content();
         let weight = trace[call].class.contains("Linear").then(|| parameter("weight"))??;
         let [rows, columns] = weight.shape[..] else { return None };
         let bias = parameter("bias").and_then(size_of).unwrap_or_default();

@@ -6,7 +6,8 @@ mod bounds;
 use tensortap_format::entry::{Content, Kind, Role};
 
 use super::place::{Place, Places};
-use crate::model::{Trace, ValueIx};
+use crate::metrics::mask;
+use crate::model::{Trace, ValueIx, magnitude};
 pub use baseline::{Baseline, Excess};
 use bounds::Bounds;
 
@@ -24,10 +25,10 @@ const SUMS: [&str; 2] = ["__add__", "Distributed."];
 
 /// The largest finite magnitude, leaving out the fill of a mask. `None` unless the tensor holds finite floats alone.
 pub fn size_of(content: &Content) -> Option<f32> {
-    let (summary, limits) = (&content.summary, content.dtype.float_limits()?);
+    let (summary, end) = (&content.summary, mask::end_of_range(content.dtype)?);
     let is_round = |size: f64| size >= 9e3 && (size.log10() - size.log10().round()).abs() < 0.01;
-    let is_fill = summary.min <= -0.49 * limits.largest || is_round(-summary.min);
-    let size = if is_fill && summary.max < -summary.min / 16.0 { summary.max } else { summary.max.max(-summary.min) };
+    let is_fill = summary.min <= end || is_round(-summary.min);
+    let size = if is_fill && mask::is_dwarfed_by_its_least(summary) { summary.max } else { magnitude(summary) };
     let is_finite = summary.non_finite() == 0;
     (is_finite && size > 0.0).then_some((size as f32).min(f32::MAX))
 }

@@ -5,7 +5,7 @@ use tensortap_format::entry::{Kind, Phase, Role};
 use super::{Badness, Harm};
 use crate::advisor::place::hashed;
 use crate::advisor::sizes::Excess;
-use crate::model::{Trace, ValueIx};
+use crate::model::{Trace, ValueIx, magnitude};
 
 /// The values before a source that stand for what it was made from.
 const NEIGHBOURS: u32 = 8;
@@ -82,7 +82,7 @@ impl Source {
             was_absorbed: false,
             is_near_f16s_end: (value.0.saturating_sub(NEIGHBOURS)..=value.0)
                 .filter_map(|near| trace[ValueIx(near)].content().filter(|content| content.dtype.is_float()))
-                .any(|content| content.summary.max.max(-content.summary.min) > NEAR_F16S_END),
+                .any(|content| magnitude(&content.summary) > NEAR_F16S_END),
             may_be_garbage: entrance == Entrance::Appeared && call.kind == Kind::Operator && phase == Phase::Forward,
         }
     }

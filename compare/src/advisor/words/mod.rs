@@ -168,7 +168,7 @@ impl Spot {
             host: trace.header.host.clone(),
             module: call.filter(|_| !is_a_bucket).map_or("", |call| trace.module_path(call)).into(),
             phase: made.phase,
-            name: trace.record_name(own, trace[value].role.section()),
+            name: trace.record_name_of(value),
             operator: matches!(trace[own].kind, Kind::Operator | Kind::Collective).then(|| trace[own].name.to_string()),
             source: frame.map(Frame::place).unwrap_or_default(),
             code: frame.map(|frame| frame.code.to_string()).unwrap_or_default(),

@@ -2,7 +2,7 @@
 
 use tensortap_format::entry::Role;
 
-use crate::model::{Trace, ValueIx};
+use crate::model::{Trace, ValueIx, magnitude};
 
 /// To four digits.
 pub fn number(number: f64) -> String {
@@ -37,11 +37,7 @@ pub fn faults(trace: &Trace, value: ValueIx) -> String {
     let spelled =
         |(count, name): (u64, &str)| if summary.sketch.is_some() { format!("{count} {name}") } else { name.into() };
     let parts: Vec<_> = counts.into_iter().filter(|&(count, _)| count > 0).map(spelled).collect();
-    if parts.is_empty() {
-        format!("values up to {}", number(summary.max.max(-summary.min)))
-    } else {
-        parts.join(" and ")
-    }
+    if parts.is_empty() { format!("values up to {}", number(magnitude(summary))) } else { parts.join(" and ") }
 }
 
 pub fn described(trace: &Trace, value: ValueIx) -> String {

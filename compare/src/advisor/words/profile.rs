@@ -9,7 +9,7 @@ use tensortap_format::{DType, Section};
 use super::Advice;
 use crate::advisor::MAX_THREADS;
 use crate::advisor::sizes::size_of;
-use crate::model::Trace;
+use crate::model::{Trace, magnitude};
 use crate::read::{Dump, Unit};
 use crate::report::html::Short;
 
@@ -118,7 +118,7 @@ impl Size {
         let (summary, limit) = (&content.summary, content.dtype.float_limits()?.largest);
         // -Inf alone is most often a mask.
         let is_bad = summary.nan + summary.pos_inf > 0;
-        let largest = size_of(content).map_or(summary.max.max(-summary.min), f64::from);
+        let largest = size_of(content).map_or(magnitude(summary), f64::from);
         Some(Self { largest: if largest.is_finite() { largest } else { 0.0 }, is_bad, dtype: content.dtype, limit })
     }
 }

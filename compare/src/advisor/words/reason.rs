@@ -12,7 +12,7 @@ use crate::advisor::sizes::{Basis, size_of};
 use crate::advisor::spread::Badness;
 use crate::advisor::suspects::Suspect;
 use crate::advisor::twins::Dissent;
-use crate::model::{Datum, Flow, Trace, ValueIx};
+use crate::model::{Datum, Flow, Trace, ValueIx, magnitude};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -58,7 +58,7 @@ pub fn of(suspect: &Suspect, trace: &Trace, value: ValueIx, traces: &mut Traces)
     if let Some(writer) = overwritten(trace, value).filter(|_| {
         suspect.dissent.is_none_or(|dissent| dissent.other.unit != dissent.odd.unit) && suspect.source.is_some()
     }) {
-        let writer = trace.record_name(trace[writer].call, trace[writer].role.section());
+        let writer = trace.record_name_of(writer);
         reason += &format!(
             " {writer} left sound values in this memory, and no recorded operator wrote to it since: suspect a custom kernel, a write through .data, or the hardware."
         );
@@ -131,7 +131,7 @@ fn hint(trace: &Trace, value: ValueIx) -> Option<String> {
     let (call, content) = (trace[value].call, trace[value].content()?);
     let (limits, dtype) = (content.dtype.float_limits()?, content.dtype);
     let least = |slot: &str| {
-        let argument = trace.values_of(call, Role::Input).find(|&argument| &*trace[argument].slot == slot)?;
+        let argument = trace.value_at(call, Role::Input, slot)?;
         match trace[argument].datum {
             Datum::Float(number) => Some(number),
             Datum::Int(number) => Some(number as f64),
@@ -155,9 +155,7 @@ fn hint(trace: &Trace, value: ValueIx) -> Option<String> {
         if trace[call].kind == Kind::Operator { trace[call].name.rsplit('.').next()?.trim_matches('_') } else { "" };
     let arguments = || trace.values_of(call, Role::Input);
     let is_near_the_end = |value: ValueIx| {
-        trace[value]
-            .content()
-            .is_some_and(|content| content.summary.max.max(-content.summary.min) > limits.largest / 64.0)
+        trace[value].content().is_some_and(|content| magnitude(&content.summary) > limits.largest / 64.0)
     };
     let is_forward_math = !trace.is_msprobes() || trace[call].origin.is_none();
     Some(match name {
@@ -213,10 +211,8 @@ fn weight(
 }
 
 fn appeared(trace: &Trace, value: ValueIx, what: &str) -> (Cause, String) {
-    let (call, own) = (
-        &trace[trace[value].call],
-        format!("{} of {}", label(trace, value), trace.record_name(trace[value].call, trace[value].role.section())),
-    );
+    let (call, own) =
+        (&trace[trace[value].call], format!("{} of {}", label(trace, value), trace.record_name_of(value)));
     let is_first = trace.calls.iter().all(|other| !other.is_boundary() || other.began >= call.began);
     match (call.parent, trace.phase_of(value)) {
         (_, Phase::Optimizer) => (
@@ -270,7 +266,7 @@ fn dissenting(dissent: Dissent, trace: &Trace, traces: &mut Traces) -> Result<St
         format!("rank {rank}")
     };
     let sizes = format!("{} here, {} there", faults(trace, odd), faults(&other, dissent.other.value));
-    let name = trace.record_name(trace[odd].call, trace[odd].role.section());
+    let name = trace.record_name_of(odd);
     Ok(match call.kind {
         Kind::Collective
             if trace[odd].role.is_result()

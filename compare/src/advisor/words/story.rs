@@ -81,7 +81,7 @@ pub fn of(suspect: &Suspect, traces: &mut Traces) -> Result<Vec<Event>> {
             Role::Output if turn == Turn::Harm && trace[at.value].slot.parse::<u32>().is_err() => {
                 trace.value_name(at.value)
             }
-            role => trace.record_name(trace[at.value].call, role.section()),
+            _ => trace.record_name_of(at.value),
         };
         events.push(Event { turn, step: unit.step, rank: unit.folder.rank, name, what, to });
     }
@@ -114,7 +114,7 @@ fn headroom(suspect: &Suspect, traces: &mut Traces) -> Result<Vec<Event>> {
             number(size),
             number(limit)
         );
-        let (unit, name) = (traces.unit(unit), trace.record_name(trace[value].call, trace[value].role.section()));
+        let (unit, name) = (traces.unit(unit), trace.record_name_of(value));
         events.push(Event {
             turn: Turn::Headroom,
             step: unit.step,

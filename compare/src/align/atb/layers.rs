@@ -1,7 +1,7 @@
 //! The parts that every language model has, in ATB and in PyTorch.
 
 use foldhash::HashMap;
-use tensortap_format::entry::{Kind, Role};
+use tensortap_format::entry::Kind;
 
 use crate::model::{CallIx, Datum, Trace};
 use crate::read::atb::names::{is_layer, mentions};
@@ -27,10 +27,7 @@ pub fn position(trace: &Trace, layer: CallIx) -> Option<i64> {
     if !is_atb(trace) {
         return trace[layer].name.rsplit('.').next()?.parse().ok();
     }
-    trace.values_of(layer, Role::Attribute).find_map(|value| match trace[value].datum {
-        Datum::Int(position) if &*trace[value].slot == POSITION => Some(position),
-        _ => None,
-    })
+    if let Datum::Int(position) = trace.attribute(layer, POSITION)? { Some(*position) } else { None }
 }
 
 /// Whether an outermost ATB operation makes the logits.

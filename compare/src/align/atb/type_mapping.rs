@@ -41,9 +41,8 @@ impl TypeMapping {
             let [own, theirs] = [0, 1].map(|side| {
                 let (trace, Pattern { class, output }) = (traces[side], &patterns[side]);
                 let named = calls[side].iter().filter(|&&call| trace[call].class.contains(class));
-                let output_of =
-                    |call| trace.values_of(call, Role::Output).find(|&value| *trace[value].slot == **output);
-                Vec::from_iter(named.map(|&call| (call, output_of(call))))
+
+                Vec::from_iter(named.map(|&call| (call, trace.value_at(call, Role::Output, output))))
             });
             let pairs = own.iter().zip(&theirs).filter(|_| own.len() == theirs.len());
             found.extend(pairs.map(|(a, b)| ([a.0, b.0], [a.1, b.1])));

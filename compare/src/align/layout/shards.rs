@@ -34,6 +34,8 @@ enum Outcome {
     Joined(Box<[Whole; 2]>),
     /// Not tensors, or of shapes that nothing joins. The first pieces stand for the rest.
     Untouched,
+    /// The layout mapping says so.
+    Skipped,
     Dropped(String),
 }
 
@@ -57,12 +59,13 @@ pub fn join(tables: &mut [Table; 2], overrides: &Overrides, said: &mut Said) -> 
         let wholes = match outcome {
             Outcome::Joined(wholes) => *wholes,
             Outcome::Untouched => continue,
+            Outcome::Skipped => {
+                said.note("left out by the layout mapping", name);
+                dropped.insert(site);
+                continue;
+            }
             Outcome::Dropped(why) => {
-                if why.is_empty() {
-                    said.note("left out by the layout mapping", name)
-                } else {
-                    said.miss(why, name)
-                }
+                said.miss(why, name);
                 dropped.insert(site);
                 continue;
             }
@@ -128,7 +131,7 @@ fn join_site(
         joins.find(|(pattern, _)| tables[side].name(site).contains(*pattern)).map(|(_, join)| *join)
     });
     if given.contains(&Some(Join::Skip)) {
-        return Ok(Outcome::Dropped(String::new()));
+        return Ok(Outcome::Skipped);
     }
     let mut sides = [ours, theirs];
     for (tensors, join) in sides.iter_mut().zip(given) {

@@ -119,7 +119,7 @@ fn not_a_dump(path: &Path) -> Error {
 }
 
 fn compare(dumps: [&Dump; 2], noise: Option<&Dump>, mappings: &Mappings, sheets: &Sheets) -> Result<Answer> {
-    let selection = &Selection { steps: Default::default(), ranks: Default::default() };
+    let selection = &Selection::default();
     Ok(Comparison { dumps, noise, mappings, selection, replays_earlier_steps: false, sheets }.run()?.answer())
 }
 

@@ -5,9 +5,8 @@ pub mod advice;
 pub mod compare;
 pub mod curves;
 
-use std::fs::{self, File, Permissions};
+use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Serialize, Serializer};
@@ -59,9 +58,7 @@ fn save(folder: &Path, data: &impl Serialize) -> Result<PathBuf> {
         // Only a `<` can end a script element, and in JSON it stands only within strings.
         let data = serde_json::to_string(data)?.replace('<', "\\u003c");
         fs::create_dir_all(folder)?;
-        let mut file = tempfile::Builder::new().permissions(Permissions::from_mode(0o640)).tempfile_in(folder)?;
-        [BEFORE_DATA, &data, AFTER_DATA].iter().try_for_each(|part| file.write_all(part.as_bytes()))?;
-        file.persist(&path).map(drop).map_err(|failure| failure.error)
+        super::file::replace(&path, &[BEFORE_DATA, &data, AFTER_DATA])
     };
     write().map_err(Error::at(&path))?;
     Ok(path)

@@ -1,6 +1,6 @@
 //! Operations whose gradient jumps, as ReLU's does at zero.
 
-use tensortap_format::entry::{Phase, Role};
+use tensortap_format::entry::Phase;
 
 use super::Place;
 use crate::model::{CallIx, Datum, Trace};
@@ -21,10 +21,7 @@ impl Place<'_> {
 
 /// The operations with a jump in their gradient that the call's own code ran, as capture named them.
 pub fn kinks(trace: &Trace, call: CallIx) -> Option<&str> {
-    trace.values_of(call, Role::Attribute).find_map(|value| match &trace[value].datum {
-        Datum::Text(names) if &*trace[value].slot == "kinks" => Some(&**names),
-        _ => None,
-    })
+    if let Datum::Text(names) = trace.attribute(call, "kinks")? { Some(names) } else { None }
 }
 
 fn has_kinks(trace: &Trace, call: CallIx) -> bool {

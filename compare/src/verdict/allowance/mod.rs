@@ -11,7 +11,7 @@ use super::blame::Maker;
 use super::levels::Levels;
 use super::noise::{measured_tolerance, tolerance};
 use crate::metrics::{Difference, Evidence, Measured};
-use crate::model::{CallIx, Trace, ValueIx};
+use crate::model::{CallIx, Trace, ValueIx, magnitude};
 pub use kinks::kinks;
 
 const RESCALING: f64 = 1.3;
@@ -144,7 +144,7 @@ impl Place<'_> {
 
 /// The largest element over the norm.
 pub fn peak_of(content: &Content) -> f64 {
-    (content.summary.max.max(-content.summary.min) / content.summary.norm).min(1.0)
+    (magnitude(&content.summary) / content.summary.norm).min(1.0)
 }
 
 /// Whether this is a gradient in f16 whose usual element is near the subnormal range.

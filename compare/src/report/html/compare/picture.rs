@@ -1,8 +1,11 @@
 //! Two stored tensors at a glance: their histograms, and where they differ.
 
 use serde::Serialize;
+use tensortap_format::TensorView;
 use tensortap_format::element::decode;
+use tensortap_format::entry::Content;
 
+use crate::metrics::mask;
 use crate::model::Numbers;
 use crate::report::html::Short;
 
@@ -29,13 +32,14 @@ pub struct Picture {
 impl Picture {
     /// `None` also if the data cannot be read any more.
     pub fn of(sides: [&Numbers; 2]) -> Option<Self> {
-        let contents = sides.map(|side| &side.content);
+        Numbers::read_both(sides, |views| Self::of_views(sides.map(|side| &side.content), views)).ok()??
+    }
+
+    fn of_views(contents: [&Content; 2], views: [&TensorView; 2]) -> Option<Self> {
         let count = contents[0].elements() as usize;
         if contents.iter().any(|content| content.dtype.is_complex() || content.elements() != count as u64) {
             return None;
         }
-        let stored = [sides[0].stored.as_ref()?.briefly(), sides[1].stored.as_ref()?.briefly()];
-        let opened = [stored[0].open(contents[0]).ok()?, stored[1].open(contents[1]).ok()?];
         let width = *contents[0].shape.iter().rfind(|&&length| length > 1)? as usize;
         let size = [count / width, width];
         let cell = [size[0].div_ceil(MAX_ROWS), width.div_ceil(MAX_COLUMNS)];
@@ -45,8 +49,7 @@ impl Picture {
             contents[0].summary.max.max(contents[1].summary.max),
         ];
         // Masks of two dtypes hold two different lowest numbers, which is no error.
-        let fills =
-            contents.map(|content| content.dtype.float_limits().map_or(f64::MIN, |limits| -0.49 * limits.largest));
+        let fills = contents.map(|content| mask::end_of_range(content.dtype).unwrap_or(f64::MIN));
 
         let (mut histograms, mut errors) =
             ([vec![0; BINS], vec![0; BINS]], vec![0f64; size[0].div_ceil(cell[0]) * columns]);
@@ -54,9 +57,9 @@ impl Picture {
         let (bins_per_unit, column_cells) = (BINS as f64 / (high - low), 1.0 / cell[1] as f64);
         let (mut row, mut column, mut first_cell) = (0, 0, 0);
         for start in (0..count).step_by(BLOCK) {
-            for ((side, numbers), histogram) in opened.iter().zip(&mut numbers).zip(&mut histograms) {
-                let (dtype, end) = (side.view.dtype(), count.min(start + BLOCK));
-                decode(dtype, side.view.bytes(start * dtype.size()..end * dtype.size(), &mut scratch), numbers);
+            for ((view, numbers), histogram) in views.iter().zip(&mut numbers).zip(&mut histograms) {
+                let (dtype, end) = (view.dtype(), count.min(start + BLOCK));
+                decode(dtype, view.bytes(start * dtype.size()..end * dtype.size(), &mut scratch), numbers);
                 for number in numbers.iter().filter(|number| number.is_finite()) {
                     histogram[(((number - low) * bins_per_unit) as usize).min(BINS - 1)] += 1;
                 }

@@ -131,7 +131,7 @@ impl Rows {
         let source = stack.source()?;
         let address = std::ptr::from_ref(source).addr();
         if !self.known_stacks.contains_key(&address) {
-            let frames = stack.frames().filter(|frame| !frame.internal || source.internal).take(MAX_FRAMES);
+            let frames = stack.own_frames().take(MAX_FRAMES);
             let worded = |frame: &Frame| format!("{} in {}\n{}", frame.place(), frame.function, frame.code);
             let frames = frames.map(|frame| self.text(&worded(frame))).collect();
             self.known_stacks.insert(address, self.stacks.len());
