@@ -51,6 +51,10 @@ def normal(*shape, seed=0, dtype="float16"):
     return np.random.default_rng(seed).normal(size=shape).astype(dtype)
 
 
+def compare(cli, target, golden, *flags, status=None):
+    return cli("llm", "compare", "-mp", target, "-gp", golden, "--json", *flags, status=status).answer
+
+
 def report_rows(answer):
     (report,) = answer["reports"]
     with Path(report).open() as file:

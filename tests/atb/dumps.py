@@ -8,10 +8,15 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
 import tensortap
 from machines import TARGET
 
 LIBRARY = TARGET.library
+MSPROBES_PROBE = Path(os.environ.get("MSPROBE_LIBRARIES", ""), "libatb_probe_abi1.so")
+needs_msprobe = pytest.mark.skipif(
+    not os.environ.get("MSPROBE_LIBRARIES"), reason="`make test` sets MSPROBE_LIBRARIES to msprobe's lib folder"
+)
 
 
 def until_shown(token, text):

@@ -2,21 +2,18 @@
 
 import csv
 import json
-import os
 from pathlib import Path
 
 import pytest
-from dumps import tensors, with_msprobes_config, write_config
+from dumps import MSPROBES_PROBE, needs_msprobe, tensors, with_msprobes_config, write_config
 
-PEER = os.environ.get("MSPROBE_LIBRARIES")
-pytestmark = pytest.mark.skipif(not PEER, reason="`make test` sets MSPROBE_LIBRARIES to msprobe's lib folder")
+pytestmark = needs_msprobe
 
 
 def both(stand_in, arguments, their_preparation="", **keys):
     write_config(dump_enable=True, filter_level=0, **keys)
     ours = with_msprobes_config(stand_in(), arguments, output="ours")
-    library = Path(PEER, "libatb_probe_abi1.so")
-    return ours, with_msprobes_config(stand_in(), f"{their_preparation} {arguments}", library, "theirs")
+    return ours, with_msprobes_config(stand_in(), f"{their_preparation} {arguments}", MSPROBES_PROBE, "theirs")
 
 
 def our_tensors(run):

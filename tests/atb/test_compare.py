@@ -11,10 +11,8 @@ import pytest
 import tensortap
 from bins import NZ, read, report_rows, workbook
 from conftest import ROOT
-from dumps import with_msprobes_config, write_config
+from dumps import MSPROBES_PROBE, needs_msprobe, with_msprobes_config, write_config
 
-PEER = os.environ.get("MSPROBE_LIBRARIES")
-needs_msprobe = pytest.mark.skipif(not PEER, reason="`make test` sets MSPROBE_LIBRARIES to msprobe's lib folder")
 LAYERS = 4
 PATHS = {
     "qkv": "0_Attention/0_QKVLinearSplitPack/0_NormLinear/1_LinearDequantOnly",
@@ -206,8 +204,7 @@ def test_an_export_holds_atbs_own_bytes_and_reads_back(dump, compare, cli):
 
 def msprobes_dump(stand_in, name, arguments, **keys):
     write_config(dump_enable=True, save_child=True, **keys)
-    library = Path(PEER, "libatb_probe_abi1.so")
-    return with_msprobes_config(stand_in(), f"--layers {LAYERS} {arguments} prefill", library, name)
+    return with_msprobes_config(stand_in(), f"--layers {LAYERS} {arguments} prefill", MSPROBES_PROBE, name)
 
 
 @needs_msprobe

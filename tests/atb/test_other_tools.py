@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensortap
-from bins import NZ, normal, operation, put, record, report_rows, tiled, workbook
+from bins import NZ, compare, normal, operation, put, record, report_rows, tiled, workbook
 
 TOKEN = "out/msit_dump_20250101_000000/tensors/1_77/2"
 LAYER = f"{TOKEN}/3_Decoder_layer"
@@ -17,10 +17,6 @@ HEADER = "Device and PID,Execution Count,Op Name,Op Type,Op Id,Input/Output,Inde
 
 def values(path=TOKEN):
     return {f"{record.name} {value.name}": value for record in tensortap.load(path) for value in record.values}
-
-
-def compare(cli, target, golden, *flags, status=None):
-    return cli("llm", "compare", "-mp", target, "-gp", golden, "--json", *flags, status=status).answer
 
 
 def table(*rows, folder=TOKEN):

@@ -3,13 +3,9 @@
 import numpy as np
 import pytest
 import tensortap
-from bins import normal, operation
+from bins import compare, normal, operation
 
 X, UP, DOWN = (normal(*shape, seed=seed, dtype="float32") for seed, shape in enumerate([(6, 16), (32, 16), (16, 32)]))
-
-
-def compare(cli, target, golden, status):
-    return cli("llm", "compare", "-mp", target, "-gp", golden, "--json", status=status).answer
 
 
 def mlp(root, ranks, wrong_rank=None):
