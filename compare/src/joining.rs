@@ -10,7 +10,8 @@ use crate::Result;
 use crate::align::layout::{self, Overrides};
 use crate::align::{GOLDEN, TARGET};
 use crate::model::Trace;
-use crate::read::{Dump, Extent, Unit};
+use crate::pairing::ranks_like;
+use crate::read::{Dump, Unit};
 
 /// Traces that were read to look at the layout, so that none is read twice.
 #[derive(Default)]
@@ -50,25 +51,4 @@ pub fn is_needed(dumps: [&Dump; 2], first: [&Unit; 2], overrides: &Overrides, ah
         layout::differs_across_ranks(traces.each_ref()) || layout::differs_within_a_rank(traces.each_ref(), overrides);
     ahead.0.lock().expect("no holder panics").extend(first.map(|unit| unit.path.clone()).into_iter().zip(traces));
     Ok(differs)
-}
-
-/// The ranks of each step on both sides. Steps pair as they do for twins.
-pub fn steps(dumps: [&Dump; 2]) -> Vec<[&[Unit]; 2]> {
-    match dumps.map(|dump| dump.extent != Extent::Run) {
-        [true, true] => vec![dumps.map(|dump| &dump.units[..])],
-        [true, false] => vec![[&dumps[TARGET].units, ranks_like(dumps[GOLDEN], &dumps[TARGET].units)]],
-        [false, true] => vec![[ranks_like(dumps[TARGET], &dumps[GOLDEN].units), &dumps[GOLDEN].units]],
-        [false, false] => {
-            let by_step: BTreeMap<_, _> =
-                dumps.iter().flat_map(|dump| &dump.units).map(|unit| (unit.step, unit)).collect();
-            by_step.into_values().map(|unit| dumps.map(|dump| ranks_like(dump, std::slice::from_ref(unit)))).collect()
-        }
-    }
-}
-
-/// The dump's ranks in the step of `units`, or in the only step that was named.
-pub fn ranks_like<'a>(dump: &'a Dump, units: &[Unit]) -> &'a [Unit] {
-    let step = if dump.extent == Extent::Run { units.first() } else { dump.units.first() }.map(|unit| unit.step);
-    let rest = &dump.units[dump.units.partition_point(|unit| Some(unit.step) < step)..];
-    &rest[..rest.partition_point(|unit| Some(unit.step) == step)]
 }

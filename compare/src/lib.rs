@@ -12,6 +12,7 @@ mod joining;
 mod logs;
 mod metrics;
 mod model;
+mod pairing;
 mod pipeline;
 mod read;
 mod report;

@@ -14,7 +14,8 @@ use crate::align::{Comparable, GOLDEN, Mappings, SIDE_NAMES, TARGET};
 use crate::joining::{self, ReadAhead};
 use crate::metrics::Measured;
 use crate::model::Trace;
-use crate::read::{Dump, Extent, Unit};
+use crate::pairing::{self, Pair};
+use crate::read::{Dump, Unit};
 use crate::report::{Sheets, Table};
 use crate::share::{Selection, Share};
 use crate::verdict::{History, Part, judge};
@@ -22,28 +23,8 @@ use crate::verdict::{History, Part, judge};
 /// Each unit in a batch is held in memory whole, and one unit already keeps several threads busy.
 const MAX_BATCH: usize = 8;
 
-/// What is compared in one go.
-#[derive(Clone, Copy, Default)]
-struct Pair<'a> {
-    units: [Option<&'a Unit>; 2],
-    /// If a side is an ATB model, which forward pass of each unit.
-    passes: Option<[usize; 2]>,
-    /// All ranks of the step, if they are joined. `units` are then the first of them.
-    ranks: Option<[&'a [Unit]; 2]>,
-}
-
 /// The pairs of the noise run with the golden run, by the latter's step, rank and pass.
 type Noise<'a> = BTreeMap<(Step, RankFolder, Option<usize>), Pair<'a>>;
-
-impl<'a> Pair<'a> {
-    fn unit(&self) -> &'a Unit {
-        self.units[TARGET].or(self.units[GOLDEN]).expect("a pair has a side")
-    }
-
-    fn golden_place(&self) -> Option<(Step, RankFolder, Option<usize>)> {
-        self.units[GOLDEN].map(|golden| (golden.step, golden.folder, self.passes.map(|passes| passes[GOLDEN])))
-    }
-}
 
 pub struct Comparison<'a> {
     pub dumps: [&'a Dump; 2],
@@ -138,7 +119,7 @@ impl<'a> Comparison<'a> {
 
     fn load(&self, pair: Pair, noise: Option<&Noise>, ahead: &ReadAhead) -> Result<Measured> {
         if let Some(ranks) = pair.ranks {
-            let good = self.noise.map(|noise| joining::ranks_like(noise, ranks[TARGET]));
+            let good = self.noise.map(|noise| pairing::ranks_like(noise, ranks[TARGET]));
             return self.load_layouts([&ahead.read_all(ranks[TARGET])?, &ahead.read_all(ranks[GOLDEN])?], good);
         }
         let read = |unit: Option<&Unit>| unit.map_or_else(|| Ok(Trace::default()), |unit| ahead.read(unit));
@@ -193,18 +174,13 @@ impl<'a> Comparison<'a> {
         if joins != Some(true) {
             return Ok((pairs, read));
         }
-        let as_pair = |ranks: [&'a [Unit]; 2]| Pair {
-            units: ranks.map(<[Unit]>::first),
-            passes: None,
-            ranks: Some(ranks).filter(|ranks| ranks.iter().all(|units| !units.is_empty())),
-        };
-        Ok((joining::steps(self.dumps).into_iter().map(as_pair).collect(), read))
+        Ok((pairing::of_joined_steps(self.dumps), read))
     }
 
     /// Also says what became of the passes that have no partner.
     fn pair<'b>(&self, dumps: [&'b Dump; 2], remarks: &mut Part) -> Result<Vec<Pair<'b>>> {
         if !self.dumps.iter().any(|dump| dump.is_atb()) {
-            return Ok(pair_units(dumps));
+            return Ok(pairing::of_units(dumps));
         }
         let Schedule { pairs, missing, notes } = Schedule::of(dumps)?;
         let is_selected = |(_, pass): &&(String, Scheduled)| self.selection.holds(pass.unit);
@@ -217,27 +193,4 @@ impl<'a> Comparison<'a> {
         };
         Ok(pairs.into_iter().map(as_pair).collect())
     }
-}
-
-/// By step and rank. What the user named on both sides is paired whatever its number, and what was
-/// named on one side picks its like from the other.
-fn pair_units(dumps: [&Dump; 2]) -> Vec<Pair<'_>> {
-    let names_step = dumps.map(|dump| dump.extent != Extent::Run);
-    let names_rank = dumps.map(|dump| dump.extent == Extent::Rank);
-    let mut pairs = BTreeMap::<(Option<Step>, Option<RankFolder>), Pair>::new();
-    for side in [TARGET, GOLDEN] {
-        let named = dumps[1 - side].units.first();
-        for unit in &dumps[side].units {
-            let is_picked = (names_step != [side == GOLDEN, side == TARGET]
-                || named.is_some_and(|named| named.step == unit.step))
-                && (names_rank != [side == GOLDEN, side == TARGET]
-                    || named.is_some_and(|named| named.folder == unit.folder));
-            if is_picked {
-                let key =
-                    ((names_step != [true; 2]).then_some(unit.step), (names_rank != [true; 2]).then_some(unit.folder));
-                pairs.entry(key).or_default().units[side] = Some(unit);
-            }
-        }
-    }
-    pairs.into_values().collect()
 }

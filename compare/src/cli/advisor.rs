@@ -5,7 +5,7 @@ use super::next_step::tell_of_empty;
 use super::{Status, write_json};
 use crate::Result;
 use crate::advisor::{Advice, advise};
-use crate::read::collector::Contents;
+use crate::read::Contents;
 use crate::report::advice::{anomalies, write_advice};
 use crate::report::file::save;
 use crate::report::html;

@@ -4,8 +4,7 @@ use std::path::PathBuf;
 use super::next_step::tell_of_empty;
 use super::{Status, write_json};
 use crate::export::{self, Folder, Format};
-use crate::read::collector::{Contents, Piece};
-use crate::read::{Detail, Dump};
+use crate::read::{Contents, Detail, Dump, Piece};
 use crate::report::terminal::write_list;
 use crate::{Error, Result};
 

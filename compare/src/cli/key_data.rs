@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{Status, write_json};
 use crate::collector::rows::Rows;
-use crate::read::collector::Contents;
+use crate::read::Contents;
 use crate::report::key_data;
 use crate::share::Selection;
 use crate::{Error, Result};

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use super::tell;
 use crate::Error;
-use crate::read::collector::Contents;
+use crate::read::Contents;
 
 const MAX_DUMPS_NAMED: usize = 4;
 /// A home folder must not be searched for long.

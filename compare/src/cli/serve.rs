@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::{Status, write_json};
 use crate::model::{Trace, try_for_each_chunk};
-use crate::read::collector::Contents;
+use crate::read::Contents;
 use crate::report::Listed;
 use crate::{Error, Result};
 

@@ -5,7 +5,7 @@ use super::Status;
 use super::next_step::tell_of_empty;
 use crate::Result;
 use crate::model::{Record, Trace};
-use crate::read::collector::Contents;
+use crate::read::Contents;
 use crate::report::{JsonListing, listing};
 
 const RECORDS_IN_A_GLANCE: usize = 20;

@@ -13,8 +13,8 @@ use crate::Result;
 use crate::align::SIDE_NAMES;
 use crate::metrics::agreement::Agreement;
 use crate::model::{Datum, Numbers, Text, Trace};
-use crate::read::collector::{Contents, Piece};
 use crate::read::stage::Stage;
+use crate::read::{Contents, Piece};
 use crate::share::Selection;
 
 /// Only where this tag is do the others mean what they mean in verl.

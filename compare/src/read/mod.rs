@@ -3,6 +3,7 @@
 pub mod atb;
 mod checkpoint;
 pub mod collector;
+mod contents;
 mod failures;
 pub mod files;
 mod folders;
@@ -24,6 +25,7 @@ use tensortap_format::layout::{ATB_LEVEL, RankFolder, parse_step_folder};
 
 use crate::model::Trace;
 use crate::{Error, Result};
+pub use contents::{Contents, Piece};
 use folders::{keep_within, parsed_ancestor, subfolders};
 
 /// How much of a run the user's path named.

@@ -8,8 +8,7 @@ use tempfile::SpooledTempFile;
 use tensortap_format::entry::Outcome;
 
 use crate::model::{Datum, Frame, Record, Trace, ValueIx};
-use crate::read::Unit;
-use crate::read::collector::Piece;
+use crate::read::{Piece, Unit};
 
 const MOST_BYTES_IN_MEMORY: usize = 8 << 20;
 

@@ -7,8 +7,8 @@ use super::Judgement;
 use super::coverage::Coverage;
 use super::graphs::{self, Graphs};
 use super::judgement::{Cause, Sensitivity, Standing};
+use super::notes;
 use super::ranking::{self, Ranked};
-use super::reason;
 use super::remarks::Remarks;
 use super::suspects::Suspects;
 use super::tokens::FirstToken;
@@ -106,7 +106,7 @@ impl Part {
         said.missing.iter().for_each(|(kind, example)| missing.add(kind, || example.clone()));
         said.notes.iter().for_each(|(kind, example)| notes.add(kind, || example.clone()));
         let coverage = Coverage::of(measured, &mut missing, &mut notes);
-        reason::remarks(measured, judgement, &mut notes);
+        notes::add(measured, judgement, &mut notes);
 
         let (target, has_graphs) = (measured.target(), measured.traces.iter().any(is_atb));
         let tensors = || target.value_indices().filter(|&value| target[value].tensor().is_some());

@@ -10,6 +10,7 @@ mod judge;
 mod judgement;
 mod levels;
 mod noise;
+mod notes;
 mod operators;
 mod optimizer;
 mod quantised;
