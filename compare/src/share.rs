@@ -19,6 +19,8 @@ use crate::{Error, Result};
 /// Another version may judge differently, so its shares are refused.
 const FIRST_LINE: &str = concat!("tensortap share ", env!("CARGO_PKG_VERSION"), "\n");
 
+/// By default, everything.
+#[derive(Default)]
 pub struct Selection {
     pub steps: NumberSet,
     pub ranks: NumberSet,
@@ -57,7 +59,8 @@ impl std::fmt::Display for Place {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Share {
     pub part: Part,
-    pub reports: Vec<PathBuf>,
+    /// The paths as text, since JSON and CBOR hold only UTF-8.
+    pub reports: Vec<String>,
     compared: BTreeSet<Place>,
     /// All that the dumps held, selected or not.
     present: BTreeSet<Place>,

@@ -2,13 +2,10 @@
 
 import numpy as np
 import pytest
-from bins import normal, operation
+import tensortap
+from bins import compare, normal, operation
 
 X, UP, DOWN = (normal(*shape, seed=seed, dtype="float32") for seed, shape in enumerate([(6, 16), (32, 16), (16, 32)]))
-
-
-def compare(cli, target, golden, status):
-    return cli("llm", "compare", "-mp", target, "-gp", golden, "--json", status=status).answer
 
 
 def mlp(root, ranks, wrong_rank=None):
@@ -49,3 +46,8 @@ def test_another_prompt_is_named_though_the_next_token_agrees(cli):
             operation(f"{folder}/0_WordEmbedding", [np.array(ids)], [hidden])
             operation(f"{folder}/1_{model}_layer", [hidden], [hidden + X[seed]])
     assert compare(cli, "target", "golden", status=1)["culprit"]["cause"] == "input"
+
+
+def test_python_gives_the_answer_too():
+    answer = tensortap.compare(mlp("target", 1), mlp("golden", 1))
+    assert answer.verdict == "identical" and answer.layer_types and answer.unpaired == {"target": [], "golden": []}

@@ -4,8 +4,7 @@ use std::path::PathBuf;
 use super::next_step::tell_of_empty;
 use super::{Status, write_json};
 use crate::export::{self, Folder, Format};
-use crate::read::collector::{Contents, Piece};
-use crate::read::{Detail, Dump};
+use crate::read::{Contents, Detail, Dump, Piece};
 use crate::report::terminal::write_list;
 use crate::{Error, Result};
 
@@ -40,7 +39,7 @@ pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     if let Some(taken) = dump.pieces.iter().map(place).find(|path| path.symlink_metadata().is_ok()) {
         return Err(Error::Usage(format!("{} exists already. Remove it, or choose another -o", taken.display())));
     }
-    let (mut tensors, mut records, mut gaps, mut damaged) = (0, 0, Vec::new(), false);
+    let (mut tensors, mut records, mut gaps, mut damaged) = (0, 0, dump.gaps.clone(), false);
     for piece in &dump.pieces {
         let trace = if is_atb { piece.unit.read_as_recorded(Detail::Everything) } else { piece.read() }?;
         tensors += export::write(&trace, &piece.unit, flags.format, &mut Folder::new(place(piece)))?;

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{Status, write_json};
 use crate::collector::rows::Rows;
-use crate::read::collector::Contents;
+use crate::read::Contents;
 use crate::report::key_data;
 use crate::share::Selection;
 use crate::{Error, Result};
@@ -23,8 +23,7 @@ pub struct Flags {
 }
 
 pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
-    let everything = Selection { steps: Default::default(), ranks: Default::default() };
-    let rows = Rows::of([&open(&flags.target)?, &open(&flags.golden)?], &everything)?;
+    let rows = Rows::of([&open(&flags.target)?, &open(&flags.golden)?], &Selection::default())?;
     let reports = key_data::write(&flags.output, &rows.rows)?;
     let first = rows.first_difference();
     let (status, summary) = match &first {

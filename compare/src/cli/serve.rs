@@ -1,7 +1,7 @@
 //! The other end of Python's `tensortap.load`, which keeps all readers out of the Python process.
 //!
-//! It first prints the list of units. Then each line of input is `UNIT` or `UNIT VALUE`. The reply is a
-//! line of JSON: the unit, or `{"bytes": N}` followed by the tensor's row-major bytes, or `{"error": ...}`.
+//! It first prints the units and the dump's own gaps. Then each line of input is `UNIT` or `UNIT VALUE`. The reply
+//! is a line of JSON: the unit, or `{"bytes": N}` followed by the tensor's row-major bytes, or `{"error": ...}`.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::{Status, write_json};
-use crate::model::Trace;
-use crate::read::collector::Contents;
+use crate::model::{Trace, try_for_each_chunk};
+use crate::read::Contents;
 use crate::report::Listed;
 use crate::{Error, Result};
 
@@ -24,7 +24,7 @@ pub struct Flags {
 pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
     let dump = Contents::open(&flags.dump)?;
     let units: Vec<_> = dump.pieces.iter().map(|piece| json!([piece.unit.step, piece.unit.folder.rank])).collect();
-    write_json(out, &json!({ "units": units }))?;
+    write_json(out, &json!({ "units": units, "gaps": dump.gaps }))?;
     out.flush()?;
     let mut loaded = None;
     for request in io::stdin().lines() {
@@ -50,12 +50,9 @@ fn reply(dump: &Contents, loaded: &mut Option<(usize, Trace)>, request: &str, ou
         return write_json(out, &Listed::of(piece, trace, &trace.records()));
     };
     let numbers = &trace.values.get(value).and_then(|value| value.tensor()).ok_or_else(unknown)?.numbers;
-    let stored = numbers.stored.as_ref().ok_or_else(unknown)?.open(&numbers.content)?;
-    stored.verify()?;
-    write_json(out, &json!({ "bytes": stored.view.byte_len() }))?;
-    let mut written = Ok(());
-    stored
-        .view
-        .for_each_chunk(|chunk| written = std::mem::replace(&mut written, Ok(())).and_then(|()| out.write_all(chunk)));
-    Ok(written?)
+    let sent = numbers.read(|view| {
+        write_json(out, &json!({ "bytes": view.byte_len() }))?;
+        try_for_each_chunk(view, |chunk| out.write_all(chunk))
+    });
+    sent?.ok_or_else(unknown)
 }

@@ -13,8 +13,8 @@ use crate::Result;
 use crate::align::SIDE_NAMES;
 use crate::metrics::agreement::Agreement;
 use crate::model::{Datum, Numbers, Text, Trace};
-use crate::read::collector::{Contents, Piece};
 use crate::read::stage::Stage;
+use crate::read::{Contents, Piece};
 use crate::share::Selection;
 
 /// Only where this tag is do the others mean what they mean in verl.
@@ -108,6 +108,9 @@ impl Rows {
                     lacks(&format!("{}: {datum}", key.tag));
                     continue;
                 };
+                if tensor.numbers.stored.is_none() && trace.gaps.is_empty() {
+                    lacks(&format!("{} has only statistics", key.tag));
+                }
                 if paired.entry(key.clone()).or_default()[side].replace(&tensor.numbers).is_some() {
                     lacks(&format!(
                         "{} was saved twice as micro step {}, and the last is used",
@@ -193,13 +196,8 @@ fn keyed(trace: &Trace) -> impl Iterator<Item = (Key, &Datum)> {
     })
 }
 
-/// A tensor that was not stored has a gap that says why.
+/// `None` unless both sides are stored.
 fn measure(sides: [Option<&Numbers>; 2]) -> Result<Option<Agreement>> {
-    let stored =
-        sides.map(|side| side.and_then(|numbers| Some((numbers.stored.as_ref()?.briefly(), &numbers.content))));
-    let [Some(target), Some(golden)] = &stored else { return Ok(None) };
-    let (target, golden) = (target.0.open(target.1)?, golden.0.open(golden.1)?);
-    target.verify()?;
-    golden.verify()?;
-    Ok(Some(Agreement::of([&target.view, &golden.view])))
+    let [Some(target), Some(golden)] = sides else { return Ok(None) };
+    Numbers::read_both([target, golden], Agreement::of)
 }
