@@ -71,7 +71,7 @@ def test_msprobe_layout(cli):
     assert list(dump["data"][first]["parameters"]) == ["weight", "bias"]
     assert dump["data"]["Module.0.Linear.parameters_grad.0"]["bias"][0]["shape"] == [16]
     assert (parents[first], parents[root]) == (root, None)
-    assert stacks["0"][0] == [first] and stacks["0"][1][0].startswith("File ")
+    assert stacks["0"][0][0] == first and len(stacks["0"][0]) == 3 and stacks["0"][1][0].startswith("File ")
 
 
 def test_msprobe_export_reads_back_as_the_same_run(cli):

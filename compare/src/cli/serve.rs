@@ -47,7 +47,7 @@ fn reply(dump: &Contents, loaded: &mut Option<(usize, Trace)>, request: &str, ou
     };
     let (_, trace) = loaded.insert((index, trace));
     let Some(value) = numbers.next().transpose()? else {
-        return write_json(out, &Listed::of(piece, trace, &trace.records()));
+        return write_json(out, &Listed::of(piece, trace, &trace.records()).with_numbered_stacks());
     };
     let numbers = &trace.values.get(value).and_then(|value| value.tensor()).ok_or_else(unknown)?.numbers;
     let sent = numbers.read(|view| {

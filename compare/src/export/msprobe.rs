@@ -11,7 +11,7 @@ use super::folder::UniqueNames;
 use super::tree::{self, Tree, quoted};
 use super::{Folder, torch};
 use crate::Result;
-use crate::model::{Datum, Record, Tensor, Trace, ValueIx, plain_statistics};
+use crate::model::{Datum, Record, Stack, Tensor, Trace, ValueIx, plain_statistics};
 
 /// The members of a JSON object, as text.
 #[derive(Default)]
@@ -35,7 +35,8 @@ impl Display for Members {
 
 pub fn write(trace: &Trace, folder: &mut Folder) -> Result<usize> {
     let mut writer = Writer { trace, tensors: Folder::new(folder.path().join("dump_tensor_data")), count: 0 };
-    let [mut entries, mut saved, mut stacks, mut parents]: [Members; 4] = Default::default();
+    let [mut entries, mut saved, mut parents]: [Members; 3] = Default::default();
+    let mut stacks = IndexMap::<usize, (&Stack, Vec<String>)>::new();
     let mut names = UniqueNames::default();
     for record in in_msprobe_order(trace) {
         let call = &trace[record.call];
@@ -55,11 +56,7 @@ pub fn write(trace: &Trace, folder: &mut Folder) -> Result<usize> {
         let parent = parent.or((call.phase == Phase::Optimizer).then(|| "optimizer".into()));
         parents.push(&name, serde_json::json!(parent));
         if !is_backward {
-            let frames = call.stack.frames().map(|frame| {
-                format!("File {}, line {}, in {}, \n {}", frame.file, frame.line, frame.function, frame.code)
-            });
-            let stack = serde_json::json!([[name], frames.collect::<Vec<_>>()]);
-            stacks.push(&stacks.count.to_string(), stack);
+            stacks.entry(call.stack.identity()).or_insert((&call.stack, Vec::new())).1.push(name);
         }
     }
 
@@ -71,10 +68,22 @@ pub fn write(trace: &Trace, folder: &mut Folder) -> Result<usize> {
     }
     if entries.count > 0 || saved.count == 0 {
         add("dump", &format_args!("{}{entries}}}", head(task, &trace.header.level)))?;
-        add("stack", &stacks)?;
+        add("stack", &numbered(stacks.into_values()))?;
         add("construct", &parents)?;
     }
     Ok(writer.count)
+}
+
+/// Each stack stands once, after the names of the entries that have it.
+fn numbered<'a>(stacks: impl Iterator<Item = (&'a Stack, Vec<String>)>) -> Members {
+    let mut members = Members::default();
+    for (number, (stack, names)) in stacks.enumerate() {
+        let frames = stack
+            .frames()
+            .map(|frame| format!("File {}, line {}, in {}, \n {}", frame.file, frame.line, frame.function, frame.code));
+        members.push(&number.to_string(), serde_json::json!([names, frames.collect::<Vec<_>>()]));
+    }
+    members
 }
 
 /// A module's entry stands where it ends, and any other where it begins.

@@ -21,13 +21,23 @@ impl Stack {
     }
 
     pub fn frames(&self) -> impl Iterator<Item = &Frame> {
-        std::iter::successors(self.0.as_deref(), |(_, caller)| caller.0.as_deref()).map(|(frame, _)| frame)
+        std::iter::successors(self.split(), |(_, caller)| caller.split()).map(|(frame, _)| frame)
     }
 
     /// Those outside the framework, or all if there are none.
     pub fn own_frames(&self) -> impl Iterator<Item = &Frame> {
         let is_all_internal = self.frames().all(|frame| frame.internal);
         self.frames().filter(move |frame| is_all_internal || !frame.internal)
+    }
+
+    /// Equal for the calls of one trace that share the stack.
+    pub fn identity(&self) -> usize {
+        self.0.as_ref().map_or(0, |shared| Arc::as_ptr(shared).addr())
+    }
+
+    /// The innermost frame, and the stack of its caller.
+    pub fn split(&self) -> Option<&(Frame, Stack)> {
+        self.0.as_deref()
     }
 
     /// The innermost frame outside the framework.

@@ -2,12 +2,13 @@
 
 use std::io::{self, BufWriter, Seek, Write};
 
+use foldhash::HashMap;
 use serde::{Serialize, Serializer};
 use serde_json::{Value as Json, json};
 use tempfile::SpooledTempFile;
 use tensortap_format::entry::Outcome;
 
-use crate::model::{Datum, Frame, Record, Trace, ValueIx};
+use crate::model::{Datum, Frame, Record, Stack, Trace, ValueIx};
 use crate::read::{Piece, Unit};
 
 const MOST_BYTES_IN_MEMORY: usize = 8 << 20;
@@ -45,20 +46,48 @@ impl JsonListing {
 pub struct Listed<'a> {
     #[serde(flatten)]
     unit: Json,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    frames: Vec<(String, usize)>,
     records: Records<'a>,
 }
 
 impl<'a> Listed<'a> {
     pub fn of(piece: &Piece, trace: &'a Trace, records: &'a [Record]) -> Self {
-        Self { unit: piece.with_stage(unit_json(&piece.unit, trace)), records: Records(trace, records) }
+        let records = Records { trace, records, stack_numbers: None };
+        Self { unit: piece.with_stage(unit_json(&piece.unit, trace)), frames: Vec::new(), records }
+    }
+
+    /// Stacks would be most of the text. Here a stack is a number: 0 is empty, and N is the Nth of `frames`, which
+    /// are each a text and the stack of its caller.
+    pub fn with_numbered_stacks(mut self) -> Self {
+        let mut numbers = HashMap::from_iter([(Stack::default().identity(), 0)]);
+        for call in &self.records.trace.calls {
+            let outwards = std::iter::successors(Some(&call.stack), |stack| Some(&stack.split()?.1));
+            let new: Vec<_> = outwards.take_while(|stack| !numbers.contains_key(&stack.identity())).collect();
+            for (stack, (frame, caller)) in new.into_iter().rev().filter_map(|stack| Some((stack, stack.split()?))) {
+                self.frames.push((frame.to_string(), numbers[&caller.identity()]));
+                numbers.insert(stack.identity(), self.frames.len());
+            }
+        }
+        self.records.stack_numbers = Some(numbers);
+        self
     }
 }
 
-struct Records<'a>(&'a Trace, &'a [Record]);
+struct Records<'a> {
+    trace: &'a Trace,
+    records: &'a [Record],
+    stack_numbers: Option<HashMap<usize, usize>>,
+}
 
 impl Serialize for Records<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_seq(self.1.iter().map(|record| record_json(self.0, record)))
+        let stack_json = |stack: &Stack| match &self.stack_numbers {
+            Some(numbers) => numbers[&stack.identity()].into(),
+            None => stack.frames().map(Frame::to_string).collect(),
+        };
+        let json = |record: &Record| record_json(self.trace, record, stack_json(&self.trace[record.call].stack));
+        serializer.collect_seq(self.records.iter().map(json))
     }
 }
 
@@ -79,7 +108,7 @@ fn unit_json(unit: &Unit, trace: &Trace) -> Json {
     })
 }
 
-fn record_json(trace: &Trace, record: &Record) -> Json {
+fn record_json(trace: &Trace, record: &Record, stack: Json) -> Json {
     let call = &trace[record.call];
     let name_of = |call| trace.record_name(call, tensortap_format::Section::Call);
     json!({
@@ -90,7 +119,7 @@ fn record_json(trace: &Trace, record: &Record) -> Json {
         "parent": call.parent.map(name_of),
         "origin": call.origin.map(name_of),
         "source": call.stack.source().map(Frame::place).unwrap_or_default(),
-        "stack": call.stack.frames().map(Frame::to_string).collect::<Json>(),
+        "stack": stack,
         "recomputed": call.recomputed,
         "raised": call.outcome == Some(Outcome::Raised),
         "values": record.values.iter().map(|&value| value_json(trace, value)).collect::<Json>(),

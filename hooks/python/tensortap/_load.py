@@ -148,7 +148,11 @@ class Dump:
     def _unit(self, index: int) -> tuple[list[Record], list[str], list[str]]:
         if index not in self._read:
             unit, _ = self._server.ask(str(index))
+            stacks: list[list[str]] = [[]]
+            for frame, caller in unit.get("frames", ()):
+                stacks.append([frame, *stacks[caller]])
             for record in unit["records"]:
+                record["stack"] = stacks[record["stack"]]
                 record["values"] = [self._value(index, value) for value in record["values"]]
             place: dict[str, Any] = {key: unit.get(key) for key in ("step", "rank", "stage")}
             records = [Record(**place, **record) for record in unit["records"]]
