@@ -48,6 +48,11 @@ def test_config_that_is_not_json(old, new, said):
     assert all(part in str(refusal.value) for part in said), refusal.value
 
 
+def test_a_wrong_value_with_a_nul_is_named():
+    with pytest.raises(ValueError, match=r"level.*mix\\0"):
+        Session.open(saved(CONFIG.replace("mix", "mix\\u0000")), {})
+
+
 @pytest.mark.parametrize(("encoding", "line"), [("gbk", 2), ("utf-16-le", 1)])
 def test_another_encoding_is_named_with_its_line(cli, encoding, line):
     saved(CONFIG, encoding)

@@ -58,7 +58,8 @@ pub fn guard<T>(work: impl FnOnce() -> Result<T, Error>, failed: impl FnOnce(&Er
         Err(Error::Panic(message.unwrap_or_default().into()))
     });
     result.unwrap_or_else(|error| {
-        _ = LAST_ERROR.try_with(|last| last.replace(CString::new(error.to_string()).unwrap_or_default()));
+        let message = CString::new(error.to_string().replace('\0', "\\0")).unwrap_or_default();
+        _ = LAST_ERROR.try_with(|last| last.replace(message));
         failed(&error)
     })
 }
