@@ -1,6 +1,7 @@
 //! A whole comparison. Steps and ranks stream through in small batches, so memory does not grow with their number.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use indicatif::ProgressBar;
 use rayon::prelude::*;
@@ -8,7 +9,7 @@ use tensortap_format::entry::Step;
 use tensortap_format::layout::RankFolder;
 
 use crate::Result;
-use crate::align::atb::{self, Schedule, Scheduled};
+use crate::align::atb::{self, Passes, Schedule, Scheduled};
 use crate::align::layout;
 use crate::align::{Comparable, GOLDEN, Mappings, SIDE_NAMES, TARGET};
 use crate::joining::{self, ReadAhead};
@@ -25,6 +26,9 @@ const MAX_BATCH: usize = 8;
 
 /// The pairs of the noise run with the golden run, by the latter's step, rank and pass.
 type Noise<'a> = BTreeMap<(Step, RankFolder, Option<usize>), Pair<'a>>;
+
+/// The units that the passes of one batch are cut from.
+type Held<'a> = BTreeMap<&'a Path, Passes>;
 
 pub struct Comparison<'a> {
     pub dumps: [&'a Dump; 2],
@@ -87,17 +91,22 @@ impl<'a> Comparison<'a> {
     /// Steps are judged one after the other, but `ahead` of them are read and measured at once.
     fn compare_rank(
         &self,
-        steps: &[Pair],
-        noise: Option<&Noise>,
+        steps: &[Pair<'a>],
+        noise: Option<&Noise<'a>>,
         read: &ReadAhead,
         ahead: usize,
         progress: &ProgressBar,
     ) -> Result<Share> {
-        let (mut share, mut history) = (Share::default(), History::default());
+        let (mut share, mut history, mut held) = (Share::default(), History::default(), Held::new());
         let mut sheet = self.sheets.of_rank(steps[0].unit().folder);
         // A joined step holds all its ranks in memory.
         for batch in steps.chunks(if steps[0].ranks.is_some() { 1 } else { ahead }) {
-            let loaded: Vec<_> = batch.par_iter().map(|&pair| self.load(pair, noise, read)).collect();
+            hold(&mut held, batch, noise)?;
+            let load = |&pair: &Pair| match self.measure_passes(pair, noise, &held) {
+                Some(measured) => Ok(measured),
+                None => self.load(pair, noise, read),
+            };
+            let loaded: Vec<_> = batch.par_iter().map(load).collect();
             for (pair, measured) in batch.iter().zip(loaded) {
                 let (unit, measured) = (pair.unit(), measured?);
                 let judgement = judge(&measured, &mut history);
@@ -125,32 +134,37 @@ impl<'a> Comparison<'a> {
         let read = |unit: Option<&Unit>| unit.map_or_else(|| Ok(Trace::default()), |unit| ahead.read(unit));
         let (target, golden) = rayon::join(|| read(pair.units[TARGET]), || read(pair.units[GOLDEN]));
         let traces = [target?, golden?];
-        let good = noise.map(|noise| pair.golden_place().and_then(|place| noise.get(&place)));
-        let measure = |comparable| Measured::of(comparable, self.mappings, self.sheets.columns());
-        let Some(passes) = pair.passes else {
-            if pair.units.iter().all(Option::is_some)
-                && layout::differs_within_a_rank(traces.each_ref(), &self.mappings.layouts)
-            {
-                let good =
-                    good.map(|good| good.and_then(|good| good.units[TARGET]).map_or(&[][..], std::slice::from_ref));
-                return self.load_layouts(traces.each_ref().map(std::slice::from_ref), good);
-            }
-            let Some(good) = good else { return Ok(measure(Comparable::as_recorded(traces))) };
-            return Ok(Measured::with_noise(traces, read(good.and_then(|good| good.units[TARGET]))?, self.mappings));
+        let good = noise.map(|noise| noise_of(noise, &pair).and_then(|good| good.units[TARGET]));
+        if pair.units.iter().all(Option::is_some)
+            && layout::differs_within_a_rank(traces.each_ref(), &self.mappings.layouts)
+        {
+            let good = good.map(|good| good.map_or(&[][..], std::slice::from_ref));
+            return self.load_layouts(traces.each_ref().map(std::slice::from_ref), good);
+        }
+        let Some(good) = good else { return Ok(self.measure(Comparable::as_recorded(traces))) };
+        Ok(Measured::with_noise(traces, read(good)?, self.mappings))
+    }
+
+    fn measure(&self, comparable: Comparable) -> Measured {
+        Measured::of(comparable, self.mappings, self.sheets.columns())
+    }
+
+    /// Nothing unless the pair is one of passes.
+    fn measure_passes(&self, pair: Pair, noise: Option<&Noise>, held: &Held) -> Option<Measured> {
+        let of_passes = |pair: &Pair| {
+            let (passes, [Some(own), Some(golden)]) = (pair.passes?, pair.units) else { return None };
+            let traces = [own, golden].map(|unit| &held[unit.path.as_path()]);
+            Some(self.measure(atb::comparable(traces, passes, &self.mappings.types)))
         };
-        let of_passes = |own, passes| measure(atb::comparable([own, &traces[GOLDEN]], passes, &self.mappings.types));
-        let measured = of_passes(&traces[TARGET], passes);
-        let Some(good) = good else { return Ok(measured) };
-        let trace = read(good.and_then(|good| good.units[TARGET]))?;
-        Ok(measured.with_noise_of(good.and_then(|good| Some(of_passes(&trace, good.passes?))).as_ref()))
+        let measured = of_passes(&pair)?;
+        let Some(noise) = noise else { return Some(measured) };
+        Some(measured.with_noise_of(noise_of(noise, &pair).and_then(of_passes).as_ref()))
     }
 
     /// `good` holds the noise run's ranks, which must be laid out as the target's are.
     fn load_layouts(&self, sides: [&[Trace]; 2], good: Option<&[Unit]>) -> Result<Measured> {
-        let measure = |own: &[Trace]| -> Result<_> {
-            let comparable = layout::comparable([own, sides[GOLDEN]], self.mappings)?;
-            Ok(Measured::of(comparable, self.mappings, self.sheets.columns()))
-        };
+        let measure =
+            |own: &[Trace]| layout::comparable([own, sides[GOLDEN]], self.mappings).map(|it| self.measure(it));
         let measured = measure(sides[TARGET])?;
         let Some(good) = good else { return Ok(measured) };
         let reference = (!good.is_empty()).then(|| measure(&ReadAhead::default().read_all(good)?)).transpose()?;
@@ -193,4 +207,22 @@ impl<'a> Comparison<'a> {
         };
         Ok(pairs.into_iter().map(as_pair).collect())
     }
+}
+
+fn noise_of<'a, 'b>(noise: &'b Noise<'a>, pair: &Pair) -> Option<&'b Pair<'a>> {
+    noise.get(&pair.golden_place()?)
+}
+
+/// Keeps what the batch shares with the one before, so that a unit is not read again for each of its passes.
+fn hold<'a>(held: &mut Held<'a>, batch: &[Pair<'a>], noise: Option<&Noise<'a>>) -> Result<()> {
+    let pairs = batch.iter().chain(batch.iter().filter_map(|pair| noise_of(noise?, pair)));
+    let units = pairs.filter(|pair| pair.passes.is_some()).flat_map(|pair| pair.units).flatten();
+    let mut wanted = BTreeSet::new();
+    let new: Vec<_> = units.filter(|unit| wanted.insert(&*unit.path) && !held.contains_key(&*unit.path)).collect();
+    held.retain(|path, _| wanted.contains(path));
+    let traces: Vec<_> = new.par_iter().map(|unit| unit.read().map(Passes::of)).collect();
+    for (unit, trace) in new.into_iter().zip(traces) {
+        held.insert(&unit.path, trace?);
+    }
+    Ok(())
 }

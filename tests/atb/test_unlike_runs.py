@@ -1,5 +1,8 @@
 """ATB runs that differ in more than their arithmetic, as .bin files."""
 
+import os
+from collections import OrderedDict
+
 import numpy as np
 import pytest
 import tensortap
@@ -51,3 +54,19 @@ def test_another_prompt_is_named_though_the_next_token_agrees(cli):
 def test_python_gives_the_answer_too():
     answer = tensortap.compare(mlp("target", 1), mlp("golden", 1))
     assert answer.verdict == "identical" and answer.layer_types and answer.unpaired == {"target": [], "golden": []}
+
+
+def test_a_long_generation_in_one_pytorch_step_takes_linear_time(cli):
+    import torch
+
+    def seconds(count):
+        model = torch.nn.Sequential(OrderedDict(embed=torch.nn.Embedding(count, 16)))
+        with torch.no_grad(), tensortap.capture(model, f"torch{count}"):
+            for token in range(count):
+                hidden = model(torch.tensor([token])).numpy()
+                operation(f"atb{count}/0_7/{token}/0_WordEmbedding", [np.array([token])], [hidden])
+        before = os.times().children_user
+        cli("compare", f"atb{count}", f"torch{count}", "--no-rows", status=0)
+        return os.times().children_user - before
+
+    assert seconds(800) < 20 * max(seconds(100), 0.1)

@@ -15,16 +15,16 @@ mod type_mapping;
 
 use super::comparable::{Comparable, Pairs};
 use super::{GOLDEN, TARGET};
-use crate::model::Trace;
+
 use crate::read::atb::is_atb;
 pub use layers::{is_head, layers, position};
-pub use passes::is_prefill;
+pub use passes::{Passes, is_prefill};
 pub use schedule::{Schedule, Scheduled};
 pub use type_mapping::TypeMapping;
 
 /// One pass of each trace, by its number there. At least one of the traces is an ATB model's.
-pub fn comparable(traces: [&Trace; 2], passes: [usize; 2], types: &TypeMapping) -> Comparable {
-    let mut traces = [TARGET, GOLDEN].map(|side| passes::cut_out(traces[side], passes[side]));
+pub fn comparable(traces: [&Passes; 2], passes: [usize; 2], types: &TypeMapping) -> Comparable {
+    let mut traces = [TARGET, GOLDEN].map(|side| traces[side].cut_out(passes[side]));
     let mut pairs = Pairs::default();
     match traces.each_ref().map(is_atb) {
         [true, true] => operations::pair(traces.each_ref(), &mut pairs),

@@ -71,28 +71,49 @@ pub fn tokens(trace: &Trace, pass: &[CallIx]) -> Option<Tokens> {
     })
 }
 
-/// A trace of one pass's forward alone.
-pub fn cut_out(whole: &Trace, pass: usize) -> Trace {
-    let roots: HashSet<_> = of(whole).into_iter().nth(pass).into_iter().flatten().collect();
+/// A trace and its passes. One PyTorch step can hold a whole generation, so they are found once.
+pub struct Passes {
+    trace: Trace,
+    roots: Vec<Vec<CallIx>>,
+}
+
+impl Passes {
+    pub fn of(trace: Trace) -> Self {
+        Self { roots: of(&trace), trace }
+    }
+
+    /// A trace of one pass's forward alone.
+    pub(super) fn cut_out(&self, pass: usize) -> Trace {
+        cut_out(&self.trace, self.roots.get(pass).map_or(&[], Vec::as_slice))
+    }
+}
+
+fn cut_out(whole: &Trace, roots: &[CallIx]) -> Trace {
     let Trace { header, facts, unseen, gaps, damaged, .. } = whole;
     let mut trace = Trace { header: header.clone(), facts: facts.clone(), damaged: *damaged, ..Trace::default() };
     (trace.unseen, trace.gaps) = (unseen.clone(), gaps.clone());
 
-    let mut values: Vec<_> = whole.value_indices().map(|value| (time_of(whole, value), value)).collect();
+    let (mut calls, mut pending) = (Vec::new(), roots.to_vec());
+    while let Some(index) = pending.pop() {
+        let call = &whole[index];
+        if call.phase == Phase::Forward && !call.recomputed && (call.kind == Kind::Module || is_atb(whole)) {
+            calls.push(index);
+            pending.extend(&call.children);
+        }
+    }
+    calls.sort();
+    let values = calls.iter().flat_map(|&call| &whole[call].values);
+    let mut values: Vec<_> = values.map(|&value| (time_of(whole, value), value)).collect();
     values.sort();
-    let (mut calls, mut copies) = (whole.call_indices().peekable(), HashMap::<CallIx, CallIx>::default());
+    let (mut calls, mut copies) = (calls.into_iter().peekable(), HashMap::<CallIx, CallIx>::default());
     for (time, value) in values.into_iter().map(|(time, value)| (time, Some(value))).chain([(ValueIx(u32::MAX), None)])
     {
         while let Some(index) = calls.next_if(|&call| whole[call].began <= time) {
             let call = &whole[index];
             let parent = call.parent.and_then(|parent| copies.get(&parent).copied());
-            let counts =
-                call.phase == Phase::Forward && !call.recomputed && (call.kind == Kind::Module || is_atb(whole));
-            if counts && (parent.is_some() || roots.contains(&index)) {
-                let copy = trace.add_call(copy_of(call, parent));
-                trace.spell_record(copy, Section::Call, &whole.record_name(index, Section::Call));
-                copies.insert(index, copy);
-            }
+            let copy = trace.add_call(copy_of(call, parent));
+            trace.spell_record(copy, Section::Call, &whole.record_name(index, Section::Call));
+            copies.insert(index, copy);
         }
         let Some((index, value)) = value.map(|index| (index, &whole[index])) else { break };
         let is_stale = value.slot.starts_with("before.");
