@@ -160,6 +160,17 @@ def test_a_nan_counts_where_no_error_is_known_to_be_too_large():
     assert compare().culprit.cause == "non_finite" and "scale.weight" in compare().culprit.value
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "within_noise"), (2, "diverged")])
+def test_the_gradient_of_a_matrix_whose_module_is_never_called(dtype, factor, verdict):
+    for path, dtype_, factor_ in (("golden", torch.float64, 1), ("target", dtype, factor)):
+        torch.manual_seed(0)
+        model = Calls(lambda self, x: self.attention(x, x, x)[0], attention=nn.MultiheadAttention(8, 2)).to(dtype_)
+        model.attention.out_proj.weight.register_hook(lambda gradient, factor=factor_: gradient * factor)
+        train(model, path, steps=1, batch=lambda step, dtype=dtype_: features(step).to(dtype))
+    assert compare().verdict == verdict and (factor == 1 or "out_proj.weight" in compare().culprit.value)
+
+
 def test_a_saved_count_is_not_rounded():
     for name, count in (("a.pt", 10**9), ("b.pt", 10**9 + 512)):
         torch.save({"weight": features(), "consumed_tokens": count}, name)

@@ -18,6 +18,10 @@ const ROUNDINGS: f64 = 3.0;
 const SIZE_RATIO: f64 = 1.7;
 const TRUSTED_GRADIENT_ERROR: f64 = 0.1;
 const MOSTLY_NOISE: f64 = 0.3;
+const ADAMS_EPSILON: f64 = 1e-8;
+/// For a matrix whose gradient backward did not show: how many times the worst of the others it may be off, and the least.
+const UNSEEN_GAIN: f64 = 4.0;
+const LEAST_UNSEEN_ERROR: f64 = 0.02;
 
 pub struct Updates {
     /// Each weight as it was last seen, and the gradient that the optimizer was given for it.
@@ -25,6 +29,8 @@ pub struct Updates {
     /// For each weight, the worst relative error of any gradient so far. The optimizer's state remembers them all.
     pub gradient_errors: Distances,
     backward_errors: Distances,
+    /// Among those that backward showed.
+    worst_matrix_error: Option<f64>,
     settings: OnceCell<[Settings; 2]>,
 }
 
@@ -37,6 +43,7 @@ impl Updates {
             given: HashMap::default(),
             gradient_errors,
             backward_errors: Distances::default(),
+            worst_matrix_error: None,
             settings: OnceCell::new(),
         }
     }
@@ -51,13 +58,23 @@ impl Updates {
     }
 
     pub fn note_gradient(&mut self, measured: &Measured, value: ValueIx) {
-        self.backward_errors.insert(key(measured, value), measured.difference(value).map_or(0.0, Difference::severity));
+        let (item, error) = (&measured.target()[value], measured.difference(value).map_or(0.0, Difference::severity));
+        self.backward_errors.insert(key(measured, value), error);
+        if item.role == Role::ParameterGrad && is_a_matrix(item) {
+            self.worst_matrix_error = Some(self.worst_matrix_error.unwrap_or(0.0).max(error));
+        }
     }
 
     /// Between backward and the update a gradient is only summed over ranks, clipped or unscaled. So it may
     /// be a little worse than backward left it, or than `level`.
     pub fn allowed_gradient_error(&self, measured: &Measured, value: ValueIx, level: f64) -> f64 {
-        let known = self.backward_errors.get(&key(measured, value)).filter(|&&error| error < MOSTLY_NOISE);
+        // As for attention's `out_proj`, whose module is never called. A vector's gradient may be zero in theory.
+        let like_the_others = || {
+            let worst = self.worst_matrix_error.filter(|_| is_a_matrix(&measured.target()[value]))?;
+            Some((UNSEEN_GAIN * worst).max(LEAST_UNSEEN_ERROR))
+        };
+        let known = self.backward_errors.get(&key(measured, value)).copied().or_else(like_the_others);
+        let known = known.filter(|&error| error < MOSTLY_NOISE);
         known.map_or(f64::INFINITY, |error| 1.5 * tolerance(error.max(level)))
     }
 
@@ -92,10 +109,25 @@ impl Updates {
         };
         let rounding = ROUNDINGS * storage_roundoff(measured, after).max(2e-7) * new.norm();
         let (smaller, larger) = (update.sizes[0].min(update.sizes[1]), update.sizes[0].max(update.sizes[1]));
-        let allowed = rounding + larger * allowed_share(*worst) + old.distance / 10.0;
-        let is_in_proportion = *worst > TRUSTED_GRADIENT_ERROR || larger <= SIZE_RATIO * smaller + rounding;
+        let by_keys = larger * share_of_key_noise(&measured.target()[after], gradient);
+        let allowed = rounding + by_keys + larger * allowed_share(*worst) + old.distance / 10.0;
+        let is_in_proportion =
+            *worst > TRUSTED_GRADIENT_ERROR || larger <= SIZE_RATIO * smaller + rounding + by_keys / 4.0;
         ((allowed + old.distance) / new.norm(), update.distance <= allowed && is_in_proportion)
     }
+}
+
+/// In a bias of queries, keys and values together, the keys' third has a gradient that is zero in theory. Adam makes
+/// steps of its noise, up to full ones where that exceeds epsilon.
+fn share_of_key_noise(weight: &Value, gradient: &Difference) -> f64 {
+    let elements = weight.content().map(Content::elements).filter(|elements| elements.is_multiple_of(3));
+    let Some(elements) = elements.filter(|_| weight.slot.ends_with("bias")) else { return 0.0 };
+    let noise = gradient.distance / (elements as f64 / 3.0).sqrt();
+    2.0 / 3f64.sqrt() * (noise / ADAMS_EPSILON).min(1.0)
+}
+
+fn is_a_matrix(item: &Value) -> bool {
+    item.content().is_some_and(|content| content.shape.iter().filter(|&&length| length > 1).count() > 1)
 }
 
 fn settings(trace: &Trace) -> Settings {

@@ -119,7 +119,11 @@ unsafe extern "C" fn receive(chunk: *const Chunk, _size: i32) -> i32 {
         }
     };
     // A failure here must not fail the host's operator.
-    _ = catch_unwind(work);
+    if catch_unwind(work).is_err()
+        && let Some(receiver) = &*RECEIVER.get_or_default().lock()
+    {
+        receiver.session.add_gap("a file of CANN's dump was not read, because of a bug in tensortap");
+    }
     0
 }
 
