@@ -19,9 +19,9 @@ class Region:
     """The part of the autograd graph that a call is making."""
 
 class Tap:
+    # Hooks outlive a stop on graphs and on other threads, so each asks this first.
+    active: bool
     def __init__(self, session: Session) -> None: ...
-    def activate(self, active: bool) -> None:
-        """Hooks on the graph record only while this is on."""
     def begin(
         self,
         identity: Identity,

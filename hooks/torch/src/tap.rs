@@ -82,7 +82,13 @@ impl Tap {
         })
     }
 
-    fn activate(&self, active: bool) {
+    #[getter]
+    fn active(&self) -> bool {
+        self.active.load(Ordering::Relaxed)
+    }
+
+    #[setter]
+    fn set_active(&self, active: bool) {
         self.active.store(active, Ordering::Relaxed);
     }
 
@@ -210,7 +216,7 @@ impl Tap {
 
     /// For hooks on the graph, which outlive a stop.
     pub(crate) fn while_active(&self, py: Python, work: impl FnOnce() -> PyResult<()>) -> PyResult<()> {
-        if self.active.load(Ordering::Relaxed) { self.guard(py, work) } else { Ok(()) }
+        if self.active() { self.guard(py, work) } else { Ok(()) }
     }
 
     /// Only an interrupt gets through to the program.

@@ -128,7 +128,7 @@ class Collectives:
 
     def _run(self, short: str, arguments: dict[str, Any], launch: Callable[[], Any], caller: FrameType | None) -> Any:
         context, call = self._context, 0
-        if context.active and not context.thread.muted:
+        if context.tap.active and not context.thread.muted:
             self.poll()
             with context.guard():
                 call, results = self._begin(short, arguments, caller)

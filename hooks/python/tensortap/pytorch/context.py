@@ -52,12 +52,6 @@ class Context:
         self.tap = Tap(session)
         self.stacks = Stacks(session)
         self.thread = _Thread()
-        # Hooks outlive a stop on graphs and on other threads, so each asks this first.
-        self.active = False
-
-    def activate(self, active: bool) -> None:
-        self.active = active
-        self.tap.activate(active)
 
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:

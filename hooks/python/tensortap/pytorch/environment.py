@@ -58,7 +58,7 @@ def noting_graph_replays(context: Context) -> Iterator[None]:
     def noting(replay: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(replay)
         def noted(*args: Any, **kwargs: Any) -> Any:
-            if context.active:
+            if context.tap.active:
                 context.session.add_unseen("all that ran in the replay of a device graph")
             return replay(*args, **kwargs)
 

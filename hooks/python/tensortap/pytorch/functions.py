@@ -28,7 +28,7 @@ class Functions:
 
     def run(self, name: str, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         context = self._context
-        if is_compiling() or not context.active or context.thread.muted:
+        if is_compiling() or not context.tap.active or context.thread.muted:
             return function(*args, **kwargs)
         identity = (FUNCTION, context.session.texts[name], 0, context.stacks.definition(function))
         return self._boundaries.run(identity, None, function, args, kwargs)

@@ -56,7 +56,7 @@ class Modules:
         self._root_calls, self._described = 0, False
 
     def _make_replacement(self) -> Callable[..., Any]:
-        context, by_id, run = self._context, self._names.by_id, self._boundaries.run
+        context, tap, by_id, run = self._context, self._context.tap, self._names.by_id, self._boundaries.run
 
         @never_compiled
         def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -70,7 +70,7 @@ class Modules:
                 if not thread.scopes:
                     return self._run_outermost(module, call, args, kwargs)
                 named = by_id.get(id(module))
-                if named is None or not context.active:
+                if named is None or not tap.active:
                     return call(module, *args, **kwargs)
                 return run(named.identity or self._first_call(named), module, call, args, kwargs)
             finally:
@@ -86,7 +86,7 @@ class Modules:
             finally:
                 set_compiler(None)
 
-        if self._context.active:
+        if self._context.tap.active:
             self._context.session.add_unseen("the inside of code that torch.compile fused")
         return shielded(with_compiler)()
 
@@ -97,7 +97,7 @@ class Modules:
         if not is_recomputation:
             with context.guard():
                 self._before_outermost(module)
-        if not context.active:
+        if not context.tap.active:
             # Muted, so that its inner calls do not pass for outermost ones.
             with context.muted():
                 return call(module, *args, **kwargs)

@@ -28,7 +28,7 @@ class Operators(Mode):
             context, call = self._context, 0
             plan, identity = self._plans.get(id(operator)) or self._first_met(operator)
             tap = context.tap
-            if plan.is_recorded and context.active and not context.thread.muted:
+            if plan.is_recorded and tap.active and not context.thread.muted:
                 try:
                     call = self._origins.begin(identity, _getframe().f_back)
                     tap.send_arguments(call, args, kwargs, plan.unread, plan.unread_keywords, not plan.has_results)

@@ -40,7 +40,7 @@ class Optimizers:
 
     def _before(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments | None:
         frame = sys._getframe(1)
-        if not self._context.active or self._context.thread.muted:
+        if not self._context.tap.active or self._context.thread.muted:
             return None
         # One optimizer may run another, or its base class's step, inside its own.
         if self._running is not None and self._context.thread.outside.encloses(frame):
@@ -62,7 +62,7 @@ class Optimizers:
             if self._running is not None:
                 self._end(RETURNED)
             loss = closure()
-            if self._context.active:
+            if self._context.tap.active:
                 self._begin(optimizer, sys._getframe(1))
             return loss
 

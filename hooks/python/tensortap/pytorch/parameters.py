@@ -49,7 +49,7 @@ class Parameters:
 
     def _on_accumulated(self, readers: Readers, parameter: Tensor) -> None:
         context = self._context
-        if context.active:
+        if context.tap.active:
             try:
                 grad = _with_main_grad(parameter) if "main_grad" in parameter.__dict__ else parameter.grad
                 for call, _, name in readers.values():

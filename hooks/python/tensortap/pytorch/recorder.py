@@ -100,7 +100,7 @@ class Recorder:
             try:
                 yield
             finally:
-                self._has_operators = had_operators and self._context.active
+                self._has_operators = had_operators and self._context.tap.active
                 self._operators.switch(self._has_operators)
 
     def muted(self) -> AbstractContextManager[None]:
@@ -178,7 +178,7 @@ class Recorder:
 
     def _resume_hooks(self) -> None:
         settings = self.session.settings()
-        if self._context.active or settings["level"] in ("debug", "L2"):
+        if self._context.tap.active or settings["level"] in ("debug", "L2"):
             return
         self._install_standing_hooks()
         self._has_operators = settings["level"] != "L0"
@@ -190,12 +190,12 @@ class Recorder:
             self._hooks.enter_context(older_torch.shims())
         if settings["names"]:
             self._hooks.enter_context(self.functions.named_in(settings["names"]))
-        self._context.activate(True)
+        self._context.tap.active = True
         self._operators.switch(self._has_operators)
 
     def _pause_hooks(self) -> None:
         self._context.tap.flush_gradients()
-        self._context.activate(False)
+        self._context.tap.active = False
         self._has_operators = False
         self._operators.switch(False)
         self._hooks.close()
@@ -215,7 +215,7 @@ class Recorder:
         self._operators.switch(self._has_operators)
 
     def _give_way(self) -> None:
-        if self._context.active:
+        if self._context.tap.active:
             self.session.add_gap("another capture began in the same process, and took over")
         self.stop()
         self._on_outermost = None
@@ -239,7 +239,7 @@ class Recorder:
     def _after_fork(cls) -> None:
         """A child, such as a DataLoader's worker, must not go on recording its parent's step."""
         if (inherited := cls._installed) is not None:
-            inherited._context.activate(False)
+            inherited._context.tap.active = False
             inherited._on_outermost = None
             inherited._remove_hooks()
 
