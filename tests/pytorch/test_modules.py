@@ -225,3 +225,15 @@ def test_a_forked_child_records_only_when_it_starts_a_session_of_its_own():
     PrecisionDebugger(dump_path="unused")
     dump = tensortap.load("dump")
     assert dump.complete and len(dump.find(rank=0)) == 4 and names(dump.find(rank=1)) == ["Module.1.Tanh.forward.0"]
+
+
+def test_weights_can_be_swapped_as_moving_a_dtensor_does(monkeypatch):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    model = mlp()
+    with tensortap.capture(model, "dump", step=[0, 2]) as run:
+        for _ in range(3):
+            for dtype in (torch.float64, torch.float32):
+                model.to(dtype)(features().to(dtype)).sum().backward()
+            run.step()
+    gradients = tensortap.load("dump").find("0.Linear.parameters_grad")
+    assert [record["weight"].dtype for record in gradients] == ["float64", "float32"] * 2

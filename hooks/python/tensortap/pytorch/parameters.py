@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from tensortap._native import PARAMETER_GRAD
 from tensortap.pytorch.context import Context, Scope
+from tensortap.pytorch.patch import patched
 from tensortap.pytorch.uncommon import refuse_in_graph, unobserved
 
 # For each module that holds a parameter: its latest call, that call's stack, and its name for the parameter.
@@ -21,6 +25,21 @@ class Parameters:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._watched: dict[int, tuple[Readers, weakref.ref[Tensor], Any]] = {}
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        swap = torch.utils.swap_tensors
+
+        # It refuses a tensor that has a weak reference, and `Module.to` moves each DTensor this way.
+        def swap_tensors(t1: Tensor, t2: Tensor) -> None:
+            self._forget(id(t1))
+            self._forget(id(t2))
+            swap(t1, t2)
+
+        with patched(torch.utils, "swap_tensors", swap_tensors):
+            yield
+        for key in list(self._watched):
+            self._forget(key)
 
     def watch(self, module: nn.Module, scope: Scope) -> None:
         for name, parameter in module._parameters.items():
@@ -39,13 +58,18 @@ class Parameters:
         return next(iter(watched[0].values()), (0, 0))[:2] if watched else (0, 0)
 
     def end_step(self) -> None:
-        for readers, _, _ in self._watched.values():
+        for key, (readers, parameter, _) in list(self._watched.items()):
             readers.clear()
+            if parameter() is None:
+                self._forget(key)
 
-    def remove_hooks(self) -> None:
-        for _, _, hook in self._watched.values():
+    def _forget(self, key: int) -> None:
+        if (watched := self._watched.pop(key, None)) is not None:
+            _, reference, hook = watched
             hook.remove()
-        self._watched.clear()
+            # After a swap, hooks that are added to the old table would never run.
+            if (parameter := reference()) is not None and not parameter._post_accumulate_grad_hooks:
+                parameter._post_accumulate_grad_hooks = None
 
     def _on_accumulated(self, readers: Readers, parameter: Tensor) -> None:
         context = self._context

@@ -172,7 +172,7 @@ class Recorder:
             self._standing_hooks.enter_context(self._modules.installed())
             self._standing_hooks.enter_context(noting_graph_replays(self._context))
             self._standing_hooks.enter_context(noting_loss_scalers(self._context))
-            self._standing_hooks.callback(self._parameters.remove_hooks)
+            self._standing_hooks.enter_context(self._parameters.installed())
             if dist.is_available():
                 self._standing_hooks.enter_context(self._collectives.installed())
 
