@@ -237,3 +237,16 @@ def test_weights_can_be_swapped_as_moving_a_dtensor_does(monkeypatch):
             run.step()
     gradients = tensortap.load("dump").find("0.Linear.parameters_grad")
     assert [record["weight"].dtype for record in gradients] == ["float64", "float32"] * 2
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripted_modules_and_scripting_under_capture():
+    def loss(logits):
+        return nn.functional.cross_entropy(logits, logits.argmax(1))
+
+    model, other = nn.Sequential(nn.Linear(8, 8), torch.jit.script(mlp())), torch.jit.trace(mlp(), features())
+    with tensortap.capture(None, "dump", level="mix"):
+        torch.jit.script(loss)(model(features()) + other(features())).backward()
+    dump = tensortap.load("dump")
+    assert dump.complete and dump.find("1.RecursiveScriptModule.backward") and dump.find("TracedModule.forward")

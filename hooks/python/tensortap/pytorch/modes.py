@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any, Callable
@@ -64,7 +65,7 @@ class Mode(TorchDispatchMode):
     def sparing_shy_kernels(self) -> Iterator[None]:
         _register_composites()
         run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
-        cross_entropy = torch._C._nn.cross_entropy_loss
+        cross_entropy_loss = _sparing_smoothed_weights(torch._C._nn.cross_entropy_loss)
 
         def _engine_run_backward(outputs: Any, *args: Any, **kwargs: Any) -> Any:
             if self._has_shy_nodes:
@@ -72,11 +73,6 @@ class Mode(TorchDispatchMode):
                     [getattr(output, "grad_fn", None) or getattr(output, "node", None) for output in outputs]
                 )
             return run_backward(outputs, *args, **kwargs)
-
-        def cross_entropy_loss(*args: Any, **kwargs: Any) -> Any:
-            has_weights_and_smoothing = len(args) == 6 and args[2] is not None and args[5]
-            loss = shielded(cross_entropy, "cross_entropy") if has_weights_and_smoothing else cross_entropy
-            return loss(*args, **kwargs)
 
         backward_patch = patched(torch.autograd, "_engine_run_backward", _engine_run_backward)
         with backward_patch, patched(torch._C._nn, "cross_entropy_loss", cross_entropy_loss):
@@ -137,6 +133,19 @@ def set_ours(mode: Mode | None) -> Mode | None:
         for known in ([mode] if mode else []) + [known for known in modes if known is not ours]:
             torch._C._push_on_torch_dispatch_stack(known)
     return ours
+
+
+@functools.cache
+def _sparing_smoothed_weights(cross_entropy: Callable[..., Any]) -> Callable[..., Any]:
+    def cross_entropy_loss(*args: Any, **kwargs: Any) -> Any:
+        has_weights_and_smoothing = len(args) == 6 and args[2] is not None and args[5]
+        loss = shielded(cross_entropy, "cross_entropy") if has_weights_and_smoothing else cross_entropy
+        return loss(*args, **kwargs)
+
+    # TorchScript would try to compile it. It knows builtins by their id, which the cache keeps from being reused.
+    if builtins := sys.modules.get("torch.jit._builtins"):
+        builtins._register_builtin(cross_entropy_loss, "aten::cross_entropy_loss")
+    return cross_entropy_loss
 
 
 @functools.cache

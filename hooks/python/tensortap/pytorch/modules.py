@@ -121,7 +121,11 @@ class Modules:
         kind = type(named.module)
         identity = self._identities.get((named.path, kind))
         if identity is None:
-            texts, definition = self._context.session.texts, self._context.stacks.definition(kind.forward)
+            # A scripted module's class has no `forward`.
+            texts, definition = (
+                self._context.session.texts,
+                self._context.stacks.definition(getattr(kind, "forward", None)),
+            )
             identity = self._identities[named.path, kind] = (
                 MODULE,
                 texts[named.path],

@@ -139,7 +139,7 @@ class Names:
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
-    while (inner := module._modules.get(_WRAPPED_AS.get(type(module).__name__, ""))) is not None:
+    while (name := _WRAPPED_AS.get(type(module).__name__)) and (inner := module._modules.get(name)) is not None:
         module = inner
     return module
 
