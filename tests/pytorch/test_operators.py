@@ -7,7 +7,7 @@ import pytest
 import tensortap
 import torch
 import torch.nn.functional as F
-from models import config_file, decoder, features, mlp, names, record, tokens, train
+from models import Calls, config_file, decoder, features, mlp, names, record, tokens, train
 from tensortap.pytorch import PrecisionDebugger, module_dump, module_dump_end
 
 
@@ -181,3 +181,16 @@ def test_a_thousand_decode_steps_within_a_small_budget():
             run.step()
     dump = tensortap.load("dump")
     assert 10 < len(dump.steps) < 1000 and "all later steps are missing" in dump.gaps[0]
+
+
+def test_start_and_stop_inside_a_forward(debugger):
+    def forward(self, x):
+        debugger.start(self)
+        self.inner(x)
+        debugger.stop()
+        debugger.step()
+
+    (debugger, finish), model = debugger(), Calls(forward, inner=mlp())
+    for _ in range(3):
+        model(features())
+    assert [(record.step, record.module) for record in finish().find("Aten.tanh")] == [(n, "inner.1") for n in range(3)]

@@ -44,6 +44,8 @@ class _Thread(threading.local):
         # Stands for the program when no module is running, or for the optimizer.
         self.outside = Scope.outermost()
         self.muted = 0
+        # Whether a module is running that was called while capture was paused.
+        self.is_in_paused_call = False
 
 
 class Context:

@@ -67,7 +67,7 @@ class Modules:
             try:
                 if thread.muted or _is_tracing():
                     return call(module, *args, **kwargs)
-                if not thread.scopes:
+                if not thread.scopes and (tap.active or not thread.is_in_paused_call):
                     return self._run_outermost(module, call, args, kwargs)
                 named = by_id.get(id(module))
                 if named is None or not tap.active:
@@ -98,9 +98,12 @@ class Modules:
             with context.guard():
                 self._before_outermost(module)
         if not context.tap.active:
-            # Muted, so that its inner calls do not pass for outermost ones.
-            with context.muted():
+            # Its inner calls must not pass for outermost ones, unless it starts capture itself.
+            was_in_paused_call, context.thread.is_in_paused_call = context.thread.is_in_paused_call, True
+            try:
                 return call(module, *args, **kwargs)
+            finally:
+                context.thread.is_in_paused_call = was_in_paused_call
         named = self._names.by_id.get(id(module))
         if named is None and self._names.is_discovering:
             with context.guard():
