@@ -2,6 +2,7 @@
 
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tensortap
@@ -194,3 +195,24 @@ def test_start_and_stop_inside_a_forward(debugger):
     for _ in range(3):
         model(features())
     assert [(record.step, record.module) for record in finish().find("Aten.tanh")] == [(n, "inner.1") for n in range(3)]
+
+
+@pytest.mark.parametrize("meanwhile", ["a module", "a module on another thread", "the closure, in another optimizer"])
+def test_an_update_is_recorded_whole_whatever_runs_inside_it(meanwhile):
+    class Wrapper(torch.optim.Optimizer):
+        def step(self, closure=None):
+            if meanwhile == "a module":
+                model(features())
+            elif meanwhile == "a module on another thread":
+                with ThreadPoolExecutor() as pool:
+                    pool.submit(torch.nn.Tanh(), features()).result()
+            inner.step(closure)
+
+    model = mlp()
+    inner = torch.optim.SGD(model.parameters(), 0.1)
+    with tensortap.capture(model, "dump"):
+        model(features()).sum().backward()
+        Wrapper(model.parameters(), {}).step((lambda: 0) if "closure" in meanwhile else None)
+    (update,) = tensortap.load("dump").find("Optimizer")
+    assert not update.raised and update["output.0.weight"].max == model[0].weight.max()
+    assert tensortap.compare("dump", "dump").verdict == "identical"
