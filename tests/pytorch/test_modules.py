@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import gc
 import math
 import multiprocessing
 import warnings
@@ -250,3 +251,13 @@ def test_scripted_modules_and_scripting_under_capture():
         torch.jit.script(loss)(model(features()) + other(features())).backward()
     dump = tensortap.load("dump")
     assert dump.complete and dump.find("1.RecursiveScriptModule.backward") and dump.find("TracedModule.forward")
+
+
+def test_a_loss_that_is_made_for_each_batch_costs_one_scan_of_the_heap(monkeypatch):
+    model, scans, scan = mlp(), [], gc.get_objects
+    monkeypatch.setattr(gc, "get_objects", lambda: scans.append(1) or scan())
+    with tensortap.capture(None, "dump") as run:
+        for _ in range(4):
+            nn.CrossEntropyLoss()(model(features()), torch.zeros(6).long())
+            run.step()
+    assert len(scans) == 2 and len(tensortap.load("dump").find("Module.CrossEntropyLoss.")) == 4

@@ -16,6 +16,7 @@ from torch.utils.data import get_worker_info
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from tensortap._native import Session
+from tensortap.pytorch.names import has_weights
 from tensortap.pytorch.patch import patched
 from tensortap.pytorch.recorder import Recorder
 
@@ -66,7 +67,7 @@ class Automatic:
 
     def _before_forward(self, module: nn.Module) -> None:
         # A module without weights is a loss or a transform, and a worker's modules only prepare data.
-        if next(module.parameters(), None) is None or get_worker_info() is not None:
+        if not has_weights(module) or get_worker_info() is not None:
             return
         self._enter_step(is_new=self._updated if self._trains else id(module) in self._called)
         self._called.add(id(module))

@@ -44,6 +44,10 @@ def as_list(model: Models) -> list[nn.Module]:
     return modules
 
 
+def has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
 class Names:
     """It holds modules for one step only, so that the program can free them."""
 
@@ -54,6 +58,8 @@ class Names:
         # Each model that was discovered and is alive, with its prefix.
         self._models: list[tuple[weakref.ref[nn.Module], str]] = []
         self._taken: set[str] = set()
+        # Classes that have been met with neither weights nor an owner.
+        self._loose: set[type] = set()
 
     def add_models(self, model: Models) -> None:
         self.is_discovering = model is None
@@ -89,7 +95,7 @@ class Names:
         The first model with parameters keeps its own paths. Others go under their class name.
         """
         inner = _unwrapped(module)
-        root, prefix = self._known_model_of(inner) or self._new_model(_unwrapped(_outermost_owner(inner)))
+        root, prefix = self._known_model_of(inner) or self._new_model_of(inner)
         self.add(root, prefix)
         return self.by_id.get(id(module))
 
@@ -100,9 +106,14 @@ class Names:
                 return root, prefix
         return None
 
-    def _new_model(self, root: nn.Module) -> tuple[nn.Module, str]:
+    def _new_model_of(self, module: nn.Module) -> tuple[nn.Module, str]:
+        # A loss is often made anew for each batch, and a search for its owner would take longer than the step.
+        is_loose = type(module) in self._loose and not has_weights(module)
+        root = module if is_loose else _unwrapped(_outermost_owner(module))
         prefix = type(root).__name__
-        if next(root.parameters(), None) is not None:
+        if not has_weights(root):
+            self._loose.add(type(root))
+        else:
             if not self._taken:
                 prefix = ""
             elif prefix in self._taken:
