@@ -1,55 +1,28 @@
 """Recording collectives and point-to-point calls, whoever makes them.
 
-A kernel on each `c10d` operator sees them at every level, those that DDP makes from C++ included. Results
-are read when the program itself has waited for them: nothing here waits or communicates, and the program
+Results are read when the program itself has waited for them: nothing here waits or communicates, and the program
 gets the very `Work` object that it would have got.
 """
 
 from __future__ import annotations
 
 import contextlib
-import functools
-import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, Callable, ClassVar
+from typing import Any, Callable
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from tensortap._native import ATTRIBUTE, COLLECTIVE, INPUT, OUTPUT, RAISED, RETURNED
+from tensortap.pytorch import c10d
 from tensortap.pytorch.context import Context
 from tensortap.pytorch.origins import Origins
 from tensortap.pytorch.patch import patched
 from tensortap.pytorch.uncommon import current_stream, is_capturing_graph, unobserved
-
-# For each operator: its name in torch.distributed, and the positions of the arguments that it sends and receives.
-_OPERATORS: dict[str, tuple[str, int | None, int | None]] = {
-    "allreduce_": ("all_reduce", 0, 0),
-    "allreduce_coalesced_": ("all_reduce_coalesced", 0, 0),
-    "reduce_": ("reduce", 0, 0),
-    "broadcast_": ("broadcast", 0, 0),
-    "allgather_": ("all_gather", 1, 0),
-    "_allgather_base_": ("all_gather_into_tensor", 1, 0),
-    "allgather_coalesced_": ("all_gather_coalesced", 1, 0),
-    "allgather_into_tensor_coalesced_": ("all_gather_into_tensor", 1, 0),
-    "reduce_scatter_": ("reduce_scatter", 1, 0),
-    "_reduce_scatter_base_": ("reduce_scatter_tensor", 1, 0),
-    "reduce_scatter_tensor_coalesced_": ("reduce_scatter_tensor", 1, 0),
-    "gather_": ("gather", 1, 0),
-    "gather_into_tensor_": ("gather", 1, 0),
-    "scatter_": ("scatter", 1, 0),
-    "alltoall_": ("all_to_all", 1, 0),
-    "alltoall_base_": ("all_to_all_single", 1, 0),
-    "send": ("send", 0, None),
-    "recv_": ("recv", None, 0),
-    "recv_any_source_": ("recv", None, 0),
-}
-_REDUCTIONS = ("sum", "avg", "product", "min", "max", "band", "bor", "bxor", "premul_sum")
-_KEY = torch._C.DispatchKey.BackendSelect
 
 
 @dataclass
@@ -65,9 +38,6 @@ class _Pending:
 
 
 class Collectives:
-    # Kernels cannot be taken away safely while other threads communicate, so they stay and ask for this.
-    _current: ClassVar[Collectives | None] = None
-
     def __init__(self, context: Context, origins: Origins) -> None:
         self._context, self._origins = context, origins
         self._pending: dict[int, _Pending] = {}
@@ -75,7 +45,7 @@ class Collectives:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        _register_kernels()
+        c10d.register_kernels()
         own_wait, own_is_completed, own_get_future = dist.Work.wait, dist.Work.is_completed, dist.Work.get_future
 
         # Named as the methods are, which is how pybind11 tells a call of `super()` from an override's.
@@ -102,14 +72,14 @@ class Collectives:
 
             return future.then(read)
 
-        Collectives._current = self
+        c10d.listener = self
         try:
             with contextlib.ExitStack() as patches:
                 for method in (wait, is_completed, get_future):
                     patches.enter_context(patched(dist.Work, method.__name__, method))
                 yield
         finally:
-            Collectives._current = None
+            c10d.listener = None
 
     def poll(self) -> None:
         """Reads the results that C++ has waited for, or that nobody has."""
@@ -126,7 +96,7 @@ class Collectives:
             self._context.tap.send(call, OUTPUT, {}, RETURNED)
         self._counts.clear()
 
-    def _run(self, short: str, arguments: dict[str, Any], launch: Callable[[], Any], caller: FrameType | None) -> Any:
+    def run(self, short: str, arguments: dict[str, Any], launch: Callable[[], Any], caller: FrameType | None) -> Any:
         context, call = self._context, 0
         if context.tap.active and not context.thread.muted:
             self.poll()
@@ -141,14 +111,14 @@ class Collectives:
             raise
         with context.guard():
             work = dist.Work.unbox(returned[-1] if isinstance(returned, tuple) else returned)
-            from_anyone = (_group_of(arguments), arguments["tag"]) if short == "recv_any_source_" else None
-            pending = self._pending[call] = _Pending(call, work, results, from_anyone, _is_ddp(caller))
+            from_anyone = (c10d.group_of(arguments), arguments["tag"]) if short == "recv_any_source_" else None
+            pending = self._pending[call] = _Pending(call, work, results, from_anyone, c10d.is_ddp(caller))
             if not results or (work is None and arguments.get("async_op") is False):
                 self._finish(pending)
             elif pending.is_ddps:
                 # DDP waits in a callback at the end of backward. One that is queued from there runs after it.
                 queue = torch.autograd.Variable._execution_engine.queue_callback
-                read = self.poll if _is_in_nested_backward(caller) else self._finish_ddps
+                read = self.poll if c10d.is_in_nested_backward(caller) else self._finish_ddps
                 queue(lambda: queue(read))
         return returned
 
@@ -156,9 +126,9 @@ class Collectives:
         self._finish_where(lambda pending: pending.is_ddps)
 
     def _begin(self, short: str, arguments: dict[str, Any], caller: FrameType | None) -> tuple[int, dict[str, Tensor]]:
-        name, sent, received = _OPERATORS[short]
-        group = _group_of(arguments)
-        members, root = _members(group), arguments.get("root_rank")
+        name, sent, received = c10d.OPERATORS[short]
+        group = c10d.group_of(arguments)
+        members, root = c10d.members(group), arguments.get("root_rank")
         attributes: dict[str, object] = {"group": _spelled(members), "group_name": group.group_name}
         if "tag" not in arguments:
             attributes["sequence"] = self._next_in(group.group_name)
@@ -167,7 +137,7 @@ class Collectives:
         if root is not None:
             attributes["root"] = members[root]
         if "reduce_op" in arguments:
-            attributes["reduction"] = _reduction(arguments["reduce_op"], caller)
+            attributes["reduction"] = c10d.reduction(arguments["reduce_op"], caller)
         # Away from the root, these arguments are only buffers.
         if root not in (None, group.rank()):
             sent, received = None if name == "broadcast" else sent, None if name in ("reduce", "gather") else received
@@ -175,12 +145,12 @@ class Collectives:
         tap, values = self._context.tap, list(arguments.values())
         call = self._origins.begin((COLLECTIVE, self._context.session.texts[f"Distributed.{name}"], 0, 0), caller)
         tap.send(call, ATTRIBUTE, attributes)
-        tap.send(call, INPUT, {} if sent is None else _numbered(values[sent]))
-        return call, {} if received is None else _numbered(values[received])
+        tap.send(call, INPUT, {} if sent is None else c10d.numbered(values[sent]))
+        return call, {} if received is None else c10d.numbered(values[received])
 
     def _message(self, group: Any, tag: int, direction: str, peer: int) -> dict[str, int]:
         sequence = self._next_in(group.group_name, direction, peer, tag)
-        return {"peer": _members(group)[peer], "tag": tag, "sequence": sequence}
+        return {"peer": c10d.members(group)[peer], "tag": tag, "sequence": sequence}
 
     def _next_in(self, *order: object) -> int:
         """A call counts even if it is left out, so that the ranks agree whatever each one selects."""
@@ -207,40 +177,11 @@ class Collectives:
             finally:
                 self._pending.pop(pending.call, None)
 
-    def _waited_for(self, tensors: Any) -> None:
+    def waited_for(self, tensors: Any) -> None:
         def storages(some: dict[str, Tensor]) -> set[int]:
             return {tensor.untyped_storage()._cdata for tensor in some.values()}
 
-        self._finish_where(lambda pending: bool(storages(pending.results) & storages(_numbered(tensors))))
-
-
-@functools.cache
-def _register_kernels() -> list[torch.library.Library]:
-    def collective(operator: Any, short: str) -> Callable[..., Any]:
-        names = [argument.name for argument in operator._schema.arguments]
-
-        def kernel(keys: Any, *args: Any) -> Any:
-            launch = functools.partial(operator.redispatch, keys.remove(_KEY), *args)
-            current = Collectives._current
-            return current._run(short, dict(zip(names, args)), launch, _caller()) if current else launch()
-
-        return kernel
-
-    def wait(operator: Any) -> Callable[..., Any]:
-        def kernel(keys: Any, tensors: Any) -> Any:
-            result = operator.redispatch(keys.remove(_KEY), tensors)
-            if current := Collectives._current:
-                current._waited_for(tensors)
-            return result
-
-        return kernel
-
-    c10d, functional = torch.library.Library("c10d", "IMPL"), torch.library.Library("_c10d_functional", "IMPL")
-    for short in filter(functools.partial(hasattr, torch.ops.c10d), _OPERATORS):
-        c10d.impl(short, collective(getattr(torch.ops.c10d, short).default, short), _KEY.name, with_keyset=True)
-    for short in filter(functools.partial(hasattr, torch.ops._c10d_functional), ("wait_tensor", "wait_tensors")):
-        functional.impl(short, wait(getattr(torch.ops._c10d_functional, short).default), _KEY.name, with_keyset=True)
-    return [c10d, functional]
+        self._finish_where(lambda pending: bool(storages(pending.results) & storages(c10d.numbered(tensors))))
 
 
 def _keep_until_read(results: dict[str, Tensor]) -> None:
@@ -251,60 +192,9 @@ def _keep_until_read(results: dict[str, Tensor]) -> None:
                 tensor.record_stream(stream)
 
 
-def _caller() -> FrameType | None:
-    """The frame that made the call. At the operator levels our dispatch mode stands between it and the kernel."""
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__package__") == __package__:
-        frame = frame.f_back
-    return frame
-
-
-def _is_ddp(caller: FrameType | None) -> bool:
-    """DDP communicates during backward with no Python frame of its own."""
-    in_backward = torch._C._current_graph_task_id() != -1
-    return in_backward and (caller is None or caller.f_code.co_name == "_engine_run_backward")
-
-
-def _is_in_nested_backward(frame: FrameType | None) -> bool:
-    """Reentrant checkpointing runs one for each block, and those end before DDP has waited."""
-    while frame is not None and frame.f_globals is not vars(torch.autograd.function):
-        frame = frame.f_back
-    return frame is not None
-
-
-def _reduction(boxed: Any, caller: FrameType | None) -> str | None:
-    if hasattr(boxed, "op"):
-        number: int = boxed.op()
-    # In older torch the operator's argument is opaque, but torch.distributed's function has the same at hand.
-    elif caller is not None and caller.f_globals is vars(dist.distributed_c10d) and "opts" in caller.f_locals:
-        number = int(caller.f_locals["opts"].reduceOp.op)
-    else:
-        return "sum" if _is_ddp(caller) else None
-    return _REDUCTIONS[min(number, len(_REDUCTIONS) - 1)]
-
-
-def _group_of(arguments: dict[str, Any]) -> Any:
-    return dist.ProcessGroup.unbox(arguments["process_group"])
-
-
-def _members(group: Any) -> list[int]:
-    """Global ranks. A group that was made behind torch.distributed's back knows only its own."""
-    try:
-        return list(dist.get_process_group_ranks(group))
-    except (KeyError, ValueError):
-        return list(range(group.size()))
-
-
 def _spelled(ranks: list[int]) -> str:
     """`0,2,5`; or, for many at even distances, `first-last/distance`."""
     distance = ranks[1] - ranks[0] if len(ranks) > 8 else 0
     if distance > 0 and ranks == list(range(ranks[0], ranks[-1] + 1, distance)):
         return f"{ranks[0]}-{ranks[-1]}/{distance}"
     return ",".join(map(str, ranks))
-
-
-def _numbered(tensors: Any) -> dict[str, Tensor]:
-    def flattened(value: Any) -> list[Tensor]:
-        return [value] if isinstance(value, Tensor) else [tensor for item in value for tensor in flattened(item)]
-
-    return {str(position): tensor for position, tensor in enumerate(flattened(tensors))}

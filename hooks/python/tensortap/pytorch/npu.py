@@ -3,6 +3,7 @@
 import torch
 
 from tensortap._tap import is_plain_npu_format
+from tensortap.pytorch.uncommon import is_capturing_graph
 
 _ND = 2
 
@@ -18,8 +19,6 @@ def in_logical_order(tensor: torch.Tensor) -> torch.Tensor:
 def drain_task_queue() -> None:
     """For level L2. torch_npu launches from its own thread, so operators could land beyond a start or stop."""
     npu = getattr(torch, "npu", None)
-    if npu is not None and npu.is_initialized():
-        # Waiting would break a graph that is being captured. Older releases cannot capture.
-        is_capturing = getattr(npu, "is_current_stream_capturing", lambda: False)
-        if not is_capturing():
-            npu.synchronize()
+    # Waiting would break a graph that is being captured.
+    if npu is not None and npu.is_initialized() and not is_capturing_graph("npu"):
+        npu.synchronize()
