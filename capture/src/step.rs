@@ -93,7 +93,7 @@ impl OpenStep {
     }
 
     pub fn end(self) -> EndedStep {
-        self.writer.send_now(Message::EndStep);
+        self.writer.send_now(Message::EndStep(self.symbols.end_step()));
         let calls = self.calls.into_inner();
         EndedStep {
             next_call: calls.next,

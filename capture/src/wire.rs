@@ -30,7 +30,7 @@ pub struct RawTensor {
 /// The library's entry points for hooks. Each takes a session first.
 #[repr(C)]
 pub struct Entries {
-    /// UTF-8 in, a `TextId` out.
+    /// UTF-8 in, a `TextId` for a value of this step out.
     pub intern: unsafe extern "C" fn(*const c_void, *const u8, usize) -> u32,
     /// What [`put_call`] wrote in, a `CallHandle` out.
     pub begin: unsafe extern "C" fn(*const c_void, *const u8, usize) -> u64,

@@ -261,3 +261,18 @@ def test_a_loss_that_is_made_for_each_batch_costs_one_scan_of_the_heap(monkeypat
             nn.CrossEntropyLoss()(model(features()), torch.zeros(6).long())
             run.step()
     assert len(scans) == 2 and len(tensortap.load("dump").find("Module.CrossEntropyLoss.")) == 4
+
+
+def test_texts_that_are_new_in_each_step_read_back():
+    def prompts(step):
+        return {f"request{number}": f"{number:4000}" for number in range(50 * step, 50 * step + 60)}
+
+    model = Calls(lambda *_: None)
+    with tensortap.capture(model, "dump") as run:
+        for step in range(8):
+            model(prompts(step))
+            run.step()
+    read = [
+        {value.name.removeprefix("input.0."): value.scalar for value in call.values} for call in tensortap.load("dump")
+    ]
+    assert read == [prompts(step) for step in range(8)]

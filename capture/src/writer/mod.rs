@@ -37,7 +37,8 @@ pub enum Message {
     PayloadBytes(Vec<u8>),
     /// An earlier step stored this payload.
     LinkPayload(Digest),
-    EndStep,
+    /// With the number of texts that end with it.
+    EndStep(usize),
     /// Dropped once everything before it is in the files.
     Flush(Sender<()>),
     Exit,

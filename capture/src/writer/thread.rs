@@ -99,7 +99,7 @@ impl Files {
     }
 
     fn handle(&mut self, message: Message, queue: &Consumer<Message>) {
-        if !matches!(message, Message::BeginStep(..) | Message::EndStep | Message::Flush(_))
+        if !matches!(message, Message::BeginStep(..) | Message::EndStep(_) | Message::Flush(_))
             && std::mem::take(&mut self.is_pending)
             && let Some((header, claim)) = self.announced.clone()
         {
@@ -120,7 +120,8 @@ impl Files {
                 queue.release(bytes.len());
             }
             Message::LinkPayload(digest) => self.store(|store, budget| store.link(digest, budget)),
-            Message::EndStep => {
+            Message::EndStep(texts) => {
+                self.symbols.forget(texts);
                 self.announced = None;
                 self.write_log();
                 self.end_step(None);

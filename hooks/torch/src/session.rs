@@ -23,6 +23,7 @@ impl Session {
         Ok(Self { owner: owner.unbind(), address, entries: unsafe { &*(entries as *const Entries) } })
     }
 
+    /// The id is for a value of a call that has begun, and must not be kept beyond its step.
     pub fn intern(&self, text: &str) -> TextId {
         // SAFETY: `owner` keeps the session alive, and the pointer and length are a slice's.
         TextId(unsafe { (self.entries.intern)(self.address as *const c_void, text.as_ptr(), text.len()) })

@@ -66,10 +66,13 @@ impl Tap {
     #[new]
     fn new(session: Bound<PyAny>) -> PyResult<Self> {
         let (py, settings) = (session.py(), session.call_method0("settings")?);
-        let session = Session::of(session)?;
+        let (texts, mut positions) = (session.getattr("texts")?, [TextId(0); INTERNED_POSITIONS]);
+        for (position, id) in positions.iter_mut().enumerate() {
+            *id = TextId(texts.get_item(position.to_string())?.extract()?);
+        }
         Ok(Self {
-            positions: std::array::from_fn(|position| session.intern(&position.to_string())),
-            session,
+            positions,
+            session: Session::of(session)?,
             torch: Torch::import(py)?,
             next_sequence: py.import("torch._C._autograd")?.getattr("_get_sequence_nr")?.unbind(),
             incomplete: Mutex::default(),
