@@ -6,7 +6,7 @@ import contextlib
 import weakref
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch import Tensor, nn
@@ -24,11 +24,11 @@ Readers = dict[int, tuple[int, int, str]]
 class Parameters:
     def __init__(self, context: Context) -> None:
         self._context = context
-        self._watched: dict[int, tuple[Readers, weakref.ref[Tensor], Any]] = {}
+        self._watched: dict[int, tuple[Readers, weakref.ref[Any], Any]] = {}
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        swap = torch.utils.swap_tensors
+        swap: Callable[[Tensor, Tensor], None] = torch.utils.swap_tensors
 
         # It refuses a tensor that has a weak reference, and `Module.to` moves each DTensor this way.
         def swap_tensors(t1: Tensor, t2: Tensor) -> None:
