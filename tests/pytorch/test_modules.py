@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import gc
 import math
 import multiprocessing
 import warnings
@@ -225,3 +226,53 @@ def test_a_forked_child_records_only_when_it_starts_a_session_of_its_own():
     PrecisionDebugger(dump_path="unused")
     dump = tensortap.load("dump")
     assert dump.complete and len(dump.find(rank=0)) == 4 and names(dump.find(rank=1)) == ["Module.1.Tanh.forward.0"]
+
+
+def test_weights_can_be_swapped_as_moving_a_dtensor_does(monkeypatch):
+    monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
+    model = mlp()
+    with tensortap.capture(model, "dump", step=[0, 2]) as run:
+        for _ in range(3):
+            for dtype in (torch.float64, torch.float32):
+                model.to(dtype)(features().to(dtype)).sum().backward()
+            run.step()
+    gradients = tensortap.load("dump").find("0.Linear.parameters_grad")
+    assert [record["weight"].dtype for record in gradients] == ["float64", "float32"] * 2
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_scripted_modules_and_scripting_under_capture():
+    def loss(logits):
+        return nn.functional.cross_entropy(logits, logits.argmax(1))
+
+    model, other = nn.Sequential(nn.Linear(8, 8), torch.jit.script(mlp())), torch.jit.trace(mlp(), features())
+    with tensortap.capture(None, "dump", level="mix"):
+        torch.jit.script(loss)(model(features()) + other(features())).backward()
+    dump = tensortap.load("dump")
+    assert dump.complete and dump.find("1.RecursiveScriptModule.backward") and dump.find("TracedModule.forward")
+
+
+def test_a_loss_that_is_made_for_each_batch_costs_one_scan_of_the_heap(monkeypatch):
+    model, scans, scan = mlp(), [], gc.get_objects
+    monkeypatch.setattr(gc, "get_objects", lambda: scans.append(1) or scan())
+    with tensortap.capture(None, "dump") as run:
+        for _ in range(4):
+            nn.CrossEntropyLoss()(model(features()), torch.zeros(6).long())
+            run.step()
+    assert len(scans) == 2 and len(tensortap.load("dump").find("Module.CrossEntropyLoss.")) == 4
+
+
+def test_texts_that_are_new_in_each_step_read_back():
+    def prompts(step):
+        return {f"request{number}": f"{number:4000}" for number in range(50 * step, 50 * step + 60)}
+
+    model = Calls(lambda *_: None)
+    with tensortap.capture(model, "dump") as run:
+        for step in range(8):
+            model(prompts(step))
+            run.step()
+    read = [
+        {value.name.removeprefix("input.0."): value.scalar for value in call.values} for call in tensortap.load("dump")
+    ]
+    assert read == [prompts(step) for step in range(8)]

@@ -2,12 +2,13 @@
 
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tensortap
 import torch
 import torch.nn.functional as F
-from models import config_file, decoder, features, mlp, names, record, tokens, train
+from models import Calls, config_file, decoder, features, mlp, names, record, tokens, train
 from tensortap.pytorch import PrecisionDebugger, module_dump, module_dump_end
 
 
@@ -181,3 +182,37 @@ def test_a_thousand_decode_steps_within_a_small_budget():
             run.step()
     dump = tensortap.load("dump")
     assert 10 < len(dump.steps) < 1000 and "all later steps are missing" in dump.gaps[0]
+
+
+def test_start_and_stop_inside_a_forward(debugger):
+    def forward(self, x):
+        debugger.start(self)
+        self.inner(x)
+        debugger.stop()
+        debugger.step()
+
+    (debugger, finish), model = debugger(), Calls(forward, inner=mlp())
+    for _ in range(3):
+        model(features())
+    assert [(record.step, record.module) for record in finish().find("Aten.tanh")] == [(n, "inner.1") for n in range(3)]
+
+
+@pytest.mark.parametrize("meanwhile", ["a module", "a module on another thread", "the closure, in another optimizer"])
+def test_an_update_is_recorded_whole_whatever_runs_inside_it(meanwhile):
+    class Wrapper(torch.optim.Optimizer):
+        def step(self, closure=None):
+            if meanwhile == "a module":
+                model(features())
+            elif meanwhile == "a module on another thread":
+                with ThreadPoolExecutor() as pool:
+                    pool.submit(torch.nn.Tanh(), features()).result()
+            inner.step(closure)
+
+    model = mlp()
+    inner = torch.optim.SGD(model.parameters(), 0.1)
+    with tensortap.capture(model, "dump"):
+        model(features()).sum().backward()
+        Wrapper(model.parameters(), {}).step((lambda: 0) if "closure" in meanwhile else None)
+    (update,) = tensortap.load("dump").find("Optimizer")
+    assert not update.raised and update["output.0.weight"].max == model[0].weight.max()
+    assert tensortap.compare("dump", "dump").verdict == "identical"

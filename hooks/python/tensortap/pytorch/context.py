@@ -44,6 +44,8 @@ class _Thread(threading.local):
         # Stands for the program when no module is running, or for the optimizer.
         self.outside = Scope.outermost()
         self.muted = 0
+        # Whether a module is running that was called while capture was paused.
+        self.is_in_paused_call = False
 
 
 class Context:
@@ -52,12 +54,6 @@ class Context:
         self.tap = Tap(session)
         self.stacks = Stacks(session)
         self.thread = _Thread()
-        # Hooks outlive a stop on graphs and on other threads, so each asks this first.
-        self.active = False
-
-    def activate(self, active: bool) -> None:
-        self.active = active
-        self.tap.activate(active)
 
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:

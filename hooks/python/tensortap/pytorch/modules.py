@@ -56,7 +56,7 @@ class Modules:
         self._root_calls, self._described = 0, False
 
     def _make_replacement(self) -> Callable[..., Any]:
-        context, by_id, run = self._context, self._names.by_id, self._boundaries.run
+        context, tap, by_id, run = self._context, self._context.tap, self._names.by_id, self._boundaries.run
 
         @never_compiled
         def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -67,10 +67,10 @@ class Modules:
             try:
                 if thread.muted or _is_tracing():
                     return call(module, *args, **kwargs)
-                if not thread.scopes:
+                if not thread.scopes and (tap.active or not thread.is_in_paused_call):
                     return self._run_outermost(module, call, args, kwargs)
                 named = by_id.get(id(module))
-                if named is None or not context.active:
+                if named is None or not tap.active:
                     return call(module, *args, **kwargs)
                 return run(named.identity or self._first_call(named), module, call, args, kwargs)
             finally:
@@ -86,7 +86,7 @@ class Modules:
             finally:
                 set_compiler(None)
 
-        if self._context.active:
+        if self._context.tap.active:
             self._context.session.add_unseen("the inside of code that torch.compile fused")
         return shielded(with_compiler)()
 
@@ -97,10 +97,13 @@ class Modules:
         if not is_recomputation:
             with context.guard():
                 self._before_outermost(module)
-        if not context.active:
-            # Muted, so that its inner calls do not pass for outermost ones.
-            with context.muted():
+        if not context.tap.active:
+            # Its inner calls must not pass for outermost ones, unless it starts capture itself.
+            was_in_paused_call, context.thread.is_in_paused_call = context.thread.is_in_paused_call, True
+            try:
                 return call(module, *args, **kwargs)
+            finally:
+                context.thread.is_in_paused_call = was_in_paused_call
         named = self._names.by_id.get(id(module))
         if named is None and self._names.is_discovering:
             with context.guard():
@@ -121,7 +124,11 @@ class Modules:
         kind = type(named.module)
         identity = self._identities.get((named.path, kind))
         if identity is None:
-            texts, definition = self._context.session.texts, self._context.stacks.definition(kind.forward)
+            # A scripted module's class has no `forward`.
+            texts, definition = (
+                self._context.session.texts,
+                self._context.stacks.definition(getattr(kind, "forward", None)),
+            )
             identity = self._identities[named.path, kind] = (
                 MODULE,
                 texts[named.path],
