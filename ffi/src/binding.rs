@@ -117,7 +117,9 @@ unsafe fn with_bytes<T: Default>(
 
 unsafe extern "C" fn intern(session: *const c_void, text: *const u8, length: usize) -> u32 {
     // SAFETY: see `Entries`.
-    unsafe { with_bytes(session, text, length, |_, symbols, text| symbols.intern(&String::from_utf8_lossy(text)).0) }
+    unsafe {
+        with_bytes(session, text, length, |_, symbols, text| symbols.intern_for_step(&String::from_utf8_lossy(text)).0)
+    }
 }
 
 unsafe extern "C" fn begin(session: *const c_void, call: *const u8, length: usize) -> u64 {
