@@ -87,7 +87,9 @@ MISTAKES = [
     ("llm compare -gp dump/golden dump/target -mp dump/target", 2, "matched several folders"),
     ("llm compare -gp dump/golden -mp dump/target", 2, "use tensortap compare"),
     ("dump -- train.py", 2, "Try python train.py"),
-    ("dump -- 'python absent'", 2, "separate words"),
+    ("dump -- 'python absent.py'", 2, "separate words"),
+    ("config_check -c a b", 2, "tensortap compare A B"),
+    ("compare file file", 2, "For logs, use curves"),
     ("llm dump --exec 'DEVICE=1 bash run.sh'", 2, "begin the command with env"),
     ("graph_visualize -tp dump/target", 2, "graph_visualize is not supported: open the report.html"),
     ("llm opcheck", 2, "opcheck is not supported"),
@@ -99,6 +101,16 @@ def test_a_mistake_is_answered_with_what_to_do(cli, dumps):
         assert next_step in cli(*shlex.split(line), status=status).stderr, line
     assert "Did you mean" in cli("show", "dump/goldne", "--json", status=2).answer["error"]
     assert "matched several" not in cli("advisor", "dump/target").stderr
+
+
+def test_an_earlier_run_does_not_pass_for_one_that_failed_to_start(cli):
+    for path in ("target", "golden"):
+        record(mlp(), path, features())
+    cli("dump", "-o", "target", "--", "false", status=1)
+    for target in ("target", "target/step0"):
+        assert "holds only an earlier run" in cli("compare", target, "golden", status=2).stderr
+    record(mlp(), "target", features())
+    cli("compare", "target", "golden", status=0)
 
 
 def test_closed_pipes_change_no_exit_status(dumps):

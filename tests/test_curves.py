@@ -95,6 +95,12 @@ def test_nan_parts(curves, write):
     assert (answer["first_step"], answer["metrics"][0]["parts"]["target"]) == (7, "nan")
 
 
+def test_a_nan_after_the_curves_have_parted_is_named(cli):
+    Path("target").write_text(verl(lambda step: math.nan if step > 15 else broken(step)))
+    Path("golden").write_text(verl(loss))
+    assert "actor/loss is NaN or Inf in one log at step 16" in cli("curves", "target", "golden", status=1).stdout
+
+
 @pytest.mark.parametrize("write", FORMATS)
 def test_a_run_that_stopped_early_does_not_agree(curves, write):
     assert curves(write(loss, STEPS[:15]), write(loss), status=3)["gaps"]

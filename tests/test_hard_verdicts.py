@@ -171,6 +171,14 @@ def test_the_gradient_of_a_matrix_whose_module_is_never_called(dtype, factor, ve
     assert compare().verdict == verdict and (factor == 1 or "out_proj.weight" in compare().culprit.value)
 
 
+def test_weights_that_a_fault_in_backward_moves_apart_rank_no_module():
+    for path, factor in (("golden", 1), ("target", -1)):
+        model = decoder()
+        model.blocks[1].up.weight.register_hook(lambda gradient, factor=factor: gradient * factor)
+        train(model, path)
+    assert compare().culprit.module == "blocks.1.up" and not compare().ranking
+
+
 def test_a_saved_count_is_not_rounded():
     for name, count in (("a.pt", 10**9), ("b.pt", 10**9 + 512)):
         torch.save({"weight": features(), "consumed_tokens": count}, name)

@@ -53,6 +53,7 @@ impl Claim {
         }
         let claim = Self { root, folder, place: Place::Steps { _lock: lock } };
         claim.move_earlier_run_aside()?;
+        _ = fs::remove_file(claim.root.join(layout::OUTDATED_MARK));
         Ok(claim)
     }
 

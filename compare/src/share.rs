@@ -12,6 +12,7 @@ use tensortap_format::layout::{RankFolder, step_folder};
 
 use crate::metrics::Measured;
 use crate::read::Unit;
+use crate::report::ranges;
 use crate::verdict::{Answer, Part};
 use crate::{Error, Result};
 
@@ -160,7 +161,10 @@ impl Share {
 
     pub fn answer(mut self) -> Answer {
         if self.compared.is_empty() && !self.present.is_empty() {
-            self.part.add_missing(&format!("--rank and --step select {}", self.extent()), String::new());
+            let steps = ranges("step", self.present.iter().map(|place| place.step.0));
+            let ranks = ranges("rank", self.present.iter().map(|place| place.rank.0.into()));
+            let kind = format!("--rank and --step select {}, which are of {steps} and {ranks}", self.extent());
+            self.part.add_missing(&kind, String::new());
         } else if self.compared.len() < self.present.len() {
             self.part.add_note(&format!("only {} were compared", self.extent()));
         }

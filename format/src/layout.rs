@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::entry::{Rank, Step};
 
 pub const LOG_FILE: &str = "records.ttlog";
+/// In a dump's root: a launcher found an earlier run there, and no process of the new one has claimed a rank yet.
+pub const OUTDATED_MARK: &str = ".outdated";
 /// The level in the header of a token of ATB's operations.
 pub const ATB_LEVEL: &str = "atb";
 

@@ -41,7 +41,13 @@ pub fn parse(words: &[OsString]) -> Result<Cli> {
     _ = error.print();
     let follows_a_folder = |pair: &[OsString]| pair[1] == *surplus && pair.iter().all(|word| Path::new(word).is_dir());
     let on_patterns = words.windows(2).any(follows_a_folder).then(|| ON_PATTERNS.into());
-    for paragraph in on_patterns.into_iter().chain(examples(words)) {
+    let has = |wanted: &str| words.iter().any(|word| word == wanted);
+    let hint = match words.get(1).and_then(|command| command.to_str()) {
+        Some("dump") if !has("--") => Some("Put -- before the program to run.".into()),
+        Some("config_check") if has("-c") => Some("To compare two checkpoints, use: tensortap compare A B".into()),
+        _ => None,
+    };
+    for paragraph in [on_patterns, hint, examples(words)].into_iter().flatten() {
         _ = writeln!(io::stderr(), "\n{paragraph}");
     }
     std::process::exit(Status::Error as i32)

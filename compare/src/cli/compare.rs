@@ -7,7 +7,7 @@ use tensortap_capture::config::NumberSet;
 
 use super::msprobe::InertFlags;
 use super::next_step::tell_of_empty;
-use super::{Status, write_json};
+use super::{Status, tell, write_json};
 use crate::align::Mappings;
 use crate::align::layout::Backend;
 use crate::pipeline::Comparison;
@@ -163,6 +163,9 @@ fn not_atb(path: &Path) -> Error {
 fn compare(flags: &Flags, selection: &Selection) -> Result<(Share, Option<Page>)> {
     let ([target, golden], mappings) = (paths(flags)?, mappings(flags)?);
     let dumps = [&Dump::open(target)?, &Dump::open(golden)?];
+    if target.canonicalize().ok() == golden.canonicalize().ok() {
+        tell("both sides are the same dump");
+    }
     let noise = flags.noise.as_deref().map(Dump::open).transpose()?;
     dumps.into_iter().chain(&noise).filter(|dump| dump.units.is_empty()).for_each(|dump| tell_of_empty(&dump.path));
     let format = match (flags.inert.mode == "atb", dumps.iter().find(|dump| !dump.is_atb())) {

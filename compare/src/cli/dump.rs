@@ -8,6 +8,7 @@ use std::process::Command;
 
 use serde_json::json;
 use tensortap_capture::config::{ConfigSource, Level};
+use tensortap_format::layout::{OUTDATED_MARK, parse_step_folder};
 
 use super::Status;
 use super::library::{find_library, preloading};
@@ -30,10 +31,10 @@ pub struct Flags {
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     /// L0 for modules, L1 or mix for operators too, L2 for CANN's operators [default: L1]
-    #[arg(long, value_name = "L")]
+    #[arg(long, value_name = "L", value_hint = clap::ValueHint::Other)]
     level: Option<String>,
     /// statistics, tensor or structure [default: statistics]
-    #[arg(long, value_name = "T")]
+    #[arg(long, value_name = "T", value_hint = clap::ValueHint::Other)]
     task: Option<String>,
     /// The steps to record, such as 0,5-7 [default: all]
     #[arg(long, value_name = "S", value_delimiter = ',')]
@@ -75,6 +76,11 @@ pub fn run(flags: Flags) -> Result<Status> {
     let shim = dump_path.join(".launch");
     let write_shim = || {
         std::fs::DirBuilder::new().recursive(true).mode(0o750).create(&shim)?;
+        // If the command fails before it records, what is there must not pass for its work.
+        let mut names = std::fs::read_dir(&dump_path)?.flatten().map(|entry| entry.file_name());
+        if names.any(|name| name.to_str().and_then(parse_step_folder).is_some()) {
+            file::replace(&dump_path.join(OUTDATED_MARK), &[""])?;
+        }
         file::replace(&shim.join("sitecustomize.py"), &[SITE_CUSTOMIZE])
     };
     write_shim().map_err(Error::at(&dump_path))?;

@@ -54,6 +54,9 @@ pub fn run(flags: Flags, out: &mut dyn Write) -> Result<Status> {
         write_json(out, &answer)?;
     } else {
         match (has_data, records) {
+            (true, _) if tensors == 0 => {
+                writeln!(out, "wrote the statistics of {records} records to {}", flags.output.display())?
+            }
             (true, _) => writeln!(out, "wrote {tensors} tensors of {records} records to {}", flags.output.display())?,
             (false, 0) => writeln!(out, "{} holds no record", flags.dump.display())?,
             (false, _) => writeln!(out, "the dump has statistics only. For tensors, record with task 'tensor'")?,

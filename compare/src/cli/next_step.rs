@@ -80,9 +80,11 @@ pub fn cannot_run(program: &OsStr, cause: io::Error) -> Error {
     let program = program.to_string_lossy();
     let next = match () {
         () if program.contains('=') => "To set a variable, begin the command with env".into(),
+        () if program.contains(' ') && !Path::new(&*program).exists() => {
+            "Give the program and its arguments as separate words, with no quotes around them all".into()
+        }
         () if program.ends_with(".py") => format!("Try python {program}"),
         () if program.ends_with(".sh") => format!("Try bash {program}"),
-        () if program.contains(' ') => "Give the program and its arguments as separate words".into(),
         () => String::from("Check that it is executable and on PATH, or give its whole path"),
     };
     Error::Usage(format!("cannot run {program}: {cause}. {next}"))

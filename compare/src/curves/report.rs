@@ -80,6 +80,17 @@ pub fn write_answer(out: &mut dyn Write, analysis: &Analysis) -> io::Result<()> 
             writeln!(out, "  and {} more; see the CSV", metrics.len() - MAX_METRICS)?;
         }
     }
+    let first_not_finite = analysis.metrics.iter().filter(|metric| metric.judged).filter_map(|metric| {
+        let pair = metric.pairs.iter().find(|pair| pair.target.is_finite() != pair.golden.is_finite())?;
+        Some((pair.step, &metric.name))
+    });
+    if let Some((step, name)) = first_not_finite.min() {
+        let name = plain(name);
+        writeln!(
+            out,
+            "\n{name} is NaN or Inf in one log at {axis} {step}. Dump that run there, and use tensortap advisor"
+        )?;
+    }
     write_list(out, "Not compared", &analysis.gaps)
 }
 
@@ -95,7 +106,8 @@ fn write_metric(out: &mut dyn Write, metric: &Metric, axis: &str) -> io::Result<
         write!(out, "; differs from {axis} {}", first.step)?;
     }
     if largest.step != pair.step {
-        let size = if largest.relative.is_finite() { percent(largest.relative) } else { "unbounded".into() };
+        let both = || format!("{} | {}", Literal::Float(largest.target), Literal::Float(largest.golden));
+        let size = if largest.relative.is_finite() { percent(largest.relative) } else { both() };
         write!(out, "; worst at {axis} {} ({size})", largest.step)?;
     }
     writeln!(out)

@@ -21,7 +21,7 @@ pub mod text;
 use std::path::{Path, PathBuf};
 
 use tensortap_format::entry::{Rank, Step};
-use tensortap_format::layout::{ATB_LEVEL, RankFolder, parse_step_folder};
+use tensortap_format::layout::{ATB_LEVEL, OUTDATED_MARK, RankFolder, parse_step_folder};
 
 use crate::model::Trace;
 use crate::{Error, Result};
@@ -140,6 +140,15 @@ impl std::fmt::Display for Unit {
 impl Dump {
     pub fn open(path: &Path) -> Result<Self> {
         let (extent, mut units) = find_units(path)?;
+        let mark = units.first().and_then(|unit| Some(unit.path.parent()?.parent()?.join(OUTDATED_MARK)));
+        if let Some(mark) = mark.filter(|mark| mark.is_file() && !units[0].path.is_file()) {
+            let problem = format!(
+                "it holds only an earlier run, as the last `tensortap dump` into it has recorded nothing. Run that \
+                 again, or delete {} to read the earlier run",
+                mark.display()
+            );
+            return Err(Error::malformed(path, problem));
+        }
         units.sort_by_key(|unit| (unit.step, unit.folder));
         units.iter().try_for_each(|unit| keep_within(path, &unit.path))?;
         if let Some([one, other, ..]) = units.chunk_by(Unit::has_place_of).find(|alike| alike.len() > 1) {

@@ -96,6 +96,8 @@ pub struct Judgement {
     pub weights: Weights,
     /// By the outputs of quantised linear operations.
     pub gains: HashMap<ValueIx, Gain>,
+    /// Whether an earlier step of the dump updated the weights.
+    pub follows_an_update: bool,
 }
 
 impl Judgement {

@@ -27,6 +27,10 @@ pub struct Ranked {
 }
 
 pub fn of(measured: &Measured, judgement: &Judgement) -> Vec<Ranked> {
+    // Weights that training has moved apart add error in every layer, and that is no layer's doing.
+    if judgement.follows_an_update {
+        return Vec::new();
+    }
     let target = measured.target();
     let worst = |call, role| {
         let floats = target.values_of(call, role).filter(|&value| target[value].is_float());

@@ -95,7 +95,9 @@ fn reason(measured: &Measured, judgement: &Judgement, finding: &Finding, operato
             "the inputs differ: {what} seems to hold the same numbers in another order. Give both runs the same order, \
              or record both with task=\"tensor\" so that their samples can be matched"
         ),
-        Cause::Input => format!("the inputs differ: {what} {how}. Give both runs the same data in the same order"),
+        Cause::Input => format!(
+            "the inputs differ: {what} {how}. Give both runs the same data in the same order, and the same seed (`dump --seed`)"
+        ),
         Cause::Randomness => format!(
             "{what} {how} because of randomness: the two runs drew different random numbers, as dropout does. Call \
              seed_all() in both, and across kinds of device seed_all(rm_dropout=True)"

@@ -95,7 +95,10 @@ class Record:
 
     def __getitem__(self, name: str) -> Value:
         """After several backward passes a name stands more than once in `values`, and this is the last."""
-        return {value.name: value for value in self.values}[name]
+        values = {value.name: value for value in self.values}
+        if name not in values:
+            raise KeyError(f"{self.name} has no value {name!r}, only {', '.join(values)}")
+        return values[name]
 
 
 class Dump:
@@ -117,7 +120,7 @@ class Dump:
         for record in self:
             if record.name == name:
                 return record
-        raise KeyError(name)
+        raise KeyError(f"no record is named {name!r}; find() takes a part of a name")
 
     @cached_property
     def records(self) -> list[Record]:

@@ -115,7 +115,7 @@ fn parse(bytes: &[u8], unopened: &mut BTreeSet<String>) -> Parsed<Vec<(String, I
         _ if bytes.starts_with(b"version https://git-lfs") => {
             Err("it is a Git LFS pointer. Fetch the data with `git lfs pull`".into())
         }
-        _ => Err("it is not a .safetensors, .npy or .pt file, nor a dump.json or debug.json".into()),
+        _ => Err("it is not a .safetensors, .npy or .pt file, nor a dump.json or debug.json. For logs, use curves or config_check".into()),
     }
 }
 

@@ -37,6 +37,7 @@ pub fn judge(measured: &Measured, history: &mut History) -> Judgement {
     let shows = |role| target.values.iter().any(|value| value.role == role && target[value.call].is_boundary());
     let call_roundoffs = call_roundoffs(measured);
     let gains = quantised::gains(measured, &call_roundoffs);
+    let follows_an_update = !gradient_errors.is_empty();
     let mut judge = Judge {
         measured,
         target,
@@ -57,6 +58,7 @@ pub fn judge(measured: &Measured, history: &mut History) -> Judgement {
             flips: Vec::new(),
             weights: Weights::survey(measured, after_update),
             gains,
+            follows_an_update,
         },
     };
     for value in target.value_indices() {

@@ -15,7 +15,7 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 from tensortap._native import Session
 from tensortap.pytorch.automatic import Automatic
 from tensortap.pytorch.functions import wrapper
-from tensortap.pytorch.names import Models
+from tensortap.pytorch.names import Models, as_list
 from tensortap.pytorch.patch import patched
 from tensortap.pytorch.recorder import Recorder
 from tensortap.pytorch.service import Service
@@ -180,6 +180,7 @@ def _steps_at_batches(recorder: Recorder) -> contextlib.AbstractContextManager[N
 
 @contextlib.contextmanager
 def capture_block(model: Models, dump_path: AnyPath, config: dict[str, Any]) -> Iterator[Recorder]:
+    as_list(model)
     config = {"level": "L0", **config, "dump_path": dump_path}
     token_range, rank_id = config.pop("token_range", None), config.pop("rank_id", None)
     section = {key: config.pop(key) for key in _TASK_KEYS if key in config}

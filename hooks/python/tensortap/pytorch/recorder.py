@@ -128,7 +128,7 @@ class Recorder:
         if self.pid != os.getpid():
             return
         if error is not None:
-            self.session.add_gap(f"the program stopped with {type(error).__name__}: {error}")
+            self.session.add_gap(f"the program stopped with {type(error).__name__}: {error}".removesuffix(": "))
         self._end_step()
         self._on_outermost = None
         self._remove_hooks()
